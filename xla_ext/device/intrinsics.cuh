@@ -1,0 +1,172 @@
+// Every intrinsic and line of PTX that the kernels use, but for the matrix instructions.
+// The host twin is tests/emulator/device/intrinsics.cuh.
+#pragma once
+
+#include "base/integer.h"
+#include "base/types.h"
+
+namespace jax_ops::device {
+
+JAX_OPS_DEVICE int thread_index() { return threadIdx.x; }
+JAX_OPS_DEVICE int thread_count() { return blockDim.x; }
+JAX_OPS_DEVICE int block_index() { return blockIdx.x; }
+JAX_OPS_DEVICE void sync_block() { __syncthreads(); }
+
+template <typename T>
+JAX_OPS_DEVICE T* shared() {
+  extern __shared__ __align__(128) unsigned char memory[];
+  return reinterpret_cast<T*>(memory);
+}
+
+// All 32 lanes of a warp take part in these. A source outside the warp gives the caller's value.
+template <typename T>
+JAX_OPS_DEVICE T from_lane(T value, int lane) {
+  return __shfl_sync(~0u, value, lane);
+}
+
+template <typename T>
+JAX_OPS_DEVICE T from_lane_below(T value, int distance) {
+  return __shfl_up_sync(~0u, value, distance);
+}
+
+template <typename T>
+JAX_OPS_DEVICE T from_lane_above(T value, int distance) {
+  return __shfl_down_sync(~0u, value, distance);
+}
+
+template <typename T>
+JAX_OPS_DEVICE T from_lane_xor(T value, int mask) {
+  return __shfl_xor_sync(~0u, value, mask);
+}
+
+JAX_OPS_DEVICE bool any_lane(bool condition) { return __any_sync(~0u, condition); }
+
+// One aligned access of 1, 2, 4, 8 or 16 bytes. `read` is for global memory that the kernel does
+// not write, `write` for global memory, and the *_shared pair for shared memory.
+template <int kBytes>
+JAX_OPS_DEVICE void read(const void* from, uint32_t* words) {
+  if constexpr (kBytes == 16) {
+    const uint4 v = __ldg(static_cast<const uint4*>(from));
+    words[0] = v.x, words[1] = v.y, words[2] = v.z, words[3] = v.w;
+  } else if constexpr (kBytes == 8) {
+    const uint2 v = __ldg(static_cast<const uint2*>(from));
+    words[0] = v.x, words[1] = v.y;
+  } else if constexpr (kBytes == 4) {
+    words[0] = __ldg(static_cast<const uint32_t*>(from));
+  } else if constexpr (kBytes == 2) {
+    words[0] = __ldg(static_cast<const uint16_t*>(from));
+  } else {
+    words[0] = __ldg(static_cast<const uint8_t*>(from));
+  }
+}
+
+template <int kBytes>
+JAX_OPS_DEVICE void read_shared(const void* from, uint32_t* words) {
+  if constexpr (kBytes == 16) {
+    const uint4 v = *static_cast<const uint4*>(from);
+    words[0] = v.x, words[1] = v.y, words[2] = v.z, words[3] = v.w;
+  } else if constexpr (kBytes == 8) {
+    const uint2 v = *static_cast<const uint2*>(from);
+    words[0] = v.x, words[1] = v.y;
+  } else if constexpr (kBytes == 4) {
+    words[0] = *static_cast<const uint32_t*>(from);
+  } else if constexpr (kBytes == 2) {
+    words[0] = *static_cast<const uint16_t*>(from);
+  } else {
+    words[0] = *static_cast<const uint8_t*>(from);
+  }
+}
+
+template <int kBytes>
+JAX_OPS_DEVICE void write_shared(void* to, const uint32_t* words) {
+  if constexpr (kBytes == 16) {
+    *static_cast<uint4*>(to) = {words[0], words[1], words[2], words[3]};
+  } else if constexpr (kBytes == 8) {
+    *static_cast<uint2*>(to) = {words[0], words[1]};
+  } else if constexpr (kBytes == 4) {
+    *static_cast<uint32_t*>(to) = words[0];
+  } else if constexpr (kBytes == 2) {
+    *static_cast<uint16_t*>(to) = words[0];
+  } else {
+    *static_cast<uint8_t*>(to) = words[0];
+  }
+}
+
+template <int kBytes>
+JAX_OPS_DEVICE void write(void* to, const uint32_t* words) {
+  __builtin_assume(__isGlobal(to));
+  write_shared<kBytes>(to, words);
+}
+
+// Starts moving the line that holds `address` into L2.
+JAX_OPS_DEVICE void prefetch(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
+// Bits [shift, shift + 32) of the pair.
+JAX_OPS_DEVICE uint32_t funnel_right(uint32_t low, uint32_t high, int shift) {
+  return __funnelshift_r(low, high, shift);
+}
+
+JAX_OPS_DEVICE float as_float(uint32_t bits) { return __uint_as_float(bits); }
+JAX_OPS_DEVICE uint32_t as_bits(float value) { return __float_as_uint(value); }
+JAX_OPS_DEVICE double as_float(uint64_t bits) { return __longlong_as_double(bits); }
+JAX_OPS_DEVICE uint64_t as_bits(double value) { return __double_as_longlong(value); }
+
+JAX_OPS_DEVICE float widen_f16(uint16_t bits) {
+  float value;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
+  return value;
+}
+
+// Two values, rounded to the nearest T and packed into a word.
+template <typename T>
+JAX_OPS_DEVICE uint32_t round_pair(float low, float high) {
+  uint32_t pair;
+  if constexpr (std::is_same_v<T, f16>) {
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  } else {
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  }
+  return pair;
+}
+
+// The larger and the smaller, or NaN if either is.
+JAX_OPS_DEVICE float max_or_nan(float a, float b) {
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+
+JAX_OPS_DEVICE float min_or_nan(float a, float b) {
+  asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+
+// a * b + c, rounded once, toward minus infinity.
+JAX_OPS_DEVICE float fma_down(float a, float b, float c) { return __fmaf_rd(a, b, c); }
+JAX_OPS_DEVICE double fma_down(double a, double b, double c) { return __fma_rd(a, b, c); }
+
+JAX_OPS_DEVICE uint16_t round_down_f16(float value) {
+  uint16_t bits;
+  asm("cvt.rm.f16.f32 %0, %1;" : "=h"(bits) : "f"(value));
+  return bits;
+}
+
+// Nibble i of `selector` picks byte i of the result from the eight of the pair.
+JAX_OPS_DEVICE uint32_t pick_bytes(uint32_t low, uint32_t high, uint32_t selector) {
+  return __byte_perm(low, high, selector);
+}
+
+// One special-function instruction each, good to about two units in the last place.
+JAX_OPS_DEVICE float fast_exp(float x) {
+  float y;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x * 1.4426950408889634f));
+  return y;
+}
+
+JAX_OPS_DEVICE float fast_reciprocal(float x) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+}  // namespace jax_ops::device

@@ -1,0 +1,41 @@
+// Kernel launches. The host twin is tests/emulator/device/launch.cuh.
+//
+// A kernel is a struct: its members are its parameters, operator() is its body, and kThreads and
+// kMinBlocks are its launch bounds.
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include "base/error.h"
+#include "device/runtime.h"
+
+namespace jax_ops::device {
+
+void check(cudaError_t status, const char* action);
+
+// __grid_constant__ lets a kernel index its tables in place, with no copy to local memory.
+template <typename Kernel>
+__global__ void __launch_bounds__(Kernel::kThreads, Kernel::kMinBlocks)
+    run(const __grid_constant__ Kernel kernel) {
+  kernel();
+}
+
+template <typename Kernel>
+void launch(Stream stream, Grid grid, const Kernel& kernel) {
+  if (grid.blocks == 0) return;
+  require(grid.blocks <= INT32_MAX, "a grid of ", grid.blocks, " blocks is too large");
+  const void* function = reinterpret_cast<const void*>(&run<Kernel>);
+  if (grid.shared_bytes > 48 * 1024) {
+    // The limit belongs to the current device, so it is raised each time, and always to the same
+    // value, so that concurrent callers cannot lower it for each other.
+    check(cudaFuncSetAttribute(function, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                               kMaxSharedBytes),
+          "raising the shared-memory limit");
+  }
+  void* arguments[] = {const_cast<Kernel*>(&kernel)};
+  check(cudaLaunchKernel(function, dim3(grid.blocks), dim3(grid.threads), arguments,
+                         grid.shared_bytes, reinterpret_cast<cudaStream_t>(stream)),
+        "the kernel launch");
+}
+
+}  // namespace jax_ops::device

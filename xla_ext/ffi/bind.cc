@@ -1,0 +1,134 @@
+#include "ffi/bind.h"
+
+#include "base/integer.h"
+#include "xla/ffi/api/ffi.h"
+
+namespace jax_ops {
+namespace {
+
+namespace ffi = xla::ffi;
+
+Type type_of(ffi::DataType type) {
+  static constexpr std::pair<ffi::DataType, Type> kTypes[] = {
+      {ffi::F16, Type::kF16},  {ffi::BF16, Type::kBF16}, {ffi::F32, Type::kF32},
+      {ffi::F64, Type::kF64},  {ffi::S8, Type::kS8},     {ffi::S16, Type::kS16},
+      {ffi::S32, Type::kS32},  {ffi::S64, Type::kS64},   {ffi::U8, Type::kU8},
+      {ffi::U16, Type::kU16},  {ffi::U32, Type::kU32},   {ffi::U64, Type::kU64},
+      {ffi::PRED, Type::kBool}};
+  for (const auto& [theirs, ours] : kTypes) {
+    if (theirs == type) return ours;
+  }
+  for (ffi::DataType packed :
+       {ffi::DataType::S1, ffi::DataType::S2, ffi::DataType::S4, ffi::DataType::U1,
+        ffi::DataType::U2, ffi::DataType::U4, ffi::DataType::F4E2M1FN}) {
+    require(type != packed, "elements smaller than a byte are not supported");
+  }
+  require(ffi::ByteWidth(type) != 0, "the element type is not supported");
+  return Type::kOpaque;
+}
+
+Buffer view(const ffi::AnyBuffer& buffer) {
+  const auto extents = buffer.dimensions();
+  const Buffer viewed{true, buffer.untyped_data(), type_of(buffer.element_type()),
+                      static_cast<int>(ffi::ByteWidth(buffer.element_type())),
+                      Shape(extents.begin(), extents.size())};
+  // An empty array's other extents still multiply into strides.
+  int64_t span = 1;
+  for (int64_t extent : viewed.shape) span = checked_product(span, most<int64_t>(extent, 1));
+  return viewed;
+}
+
+Buffer view(ffi::Result<ffi::AnyBuffer> buffer) { return view(*buffer); }
+
+class XlaCall : public Call {
+ public:
+  XlaCall(ffi::RemainingArgs args, ffi::RemainingRets rets, ffi::Dictionary attributes)
+      : attributes_(attributes) {
+    operands = slots(args, "operand_slots");
+    results = slots(rets, "result_slots");
+  }
+
+  void expect_aligned() const {
+    for (const auto* buffers : {&operands, &results}) {
+      for (const Buffer& buffer : *buffers) {
+        require(reinterpret_cast<uintptr_t>(buffer.data) % kVectorBytes == 0 || !buffer.elements(),
+                "a buffer is not aligned to ", kVectorBytes, " bytes");
+      }
+    }
+  }
+
+  int64_t raw_integer(std::string_view name) const override { return attribute<int64_t>(name); }
+  double real(std::string_view name) const override { return attribute<double>(name); }
+
+  Shape integers(std::string_view name) const override {
+    const auto values = attribute<ffi::Span<const int64_t>>(name);
+    return Shape(values.begin(), values.size());
+  }
+
+ private:
+  template <typename T>
+  T attribute(std::string_view name) const {
+    const auto value = attributes_.get<T>(name);
+    require(value.has_value(), "attribute ", name, " is missing or has the wrong type");
+    return *value;
+  }
+
+  // XLA passes only the buffers that exist; the attribute has a 1 for each slot that they fill.
+  template <typename Buffers>
+  std::vector<Buffer> slots(const Buffers& buffers, std::string_view name) const {
+    std::vector<Buffer> all;
+    size_t next = 0;
+    for (int64_t filled : integers(name)) {
+      if (!filled) {
+        all.emplace_back();
+        continue;
+      }
+      auto buffer = buffers.template get<ffi::AnyBuffer>(next++);
+      require(buffer.has_value(), name, " names more buffers than the call has");
+      all.push_back(view(*buffer));
+    }
+    require(next == buffers.size(), name, " names fewer buffers than the call has");
+    return all;
+  }
+
+  ffi::Dictionary attributes_;
+};
+
+// XLA's binding takes no closure, so the handler of the call in progress is passed beside it.
+thread_local Handler* current = nullptr;
+
+ffi::Error run(Side side, device::Stream stream, ffi::RemainingArgs args, ffi::RemainingRets rets,
+               ffi::Dictionary attributes) {
+  try {
+    XlaCall call(args, rets, attributes);
+    if (side == Side::kDevice) call.expect_aligned();
+    call.stream = stream;
+    current(call);
+    return ffi::Error::Success();
+  } catch (const std::invalid_argument& error) {
+    return ffi::Error::InvalidArgument(std::string("jax_ops: ") + error.what());
+  } catch (const std::exception& error) {
+    return ffi::Error::Internal(std::string("jax_ops: ") + error.what());
+  }
+}
+
+XLA_FFI_DEFINE_HANDLER(kOnDevice, [](auto... all) { return run(Side::kDevice, all...); },
+                       ffi::Ffi::Bind()
+                           .Ctx<ffi::PlatformStream<device::Stream>>()
+                           .RemainingArgs()
+                           .RemainingRets()
+                           .Attrs(),
+                       {ffi::Traits::kCmdBufferCompatible});
+
+XLA_FFI_DEFINE_HANDLER(
+    kOnHost, [](auto... all) { return run(Side::kHost, nullptr, all...); },
+    ffi::Ffi::Bind().RemainingArgs().RemainingRets().Attrs());
+
+}  // namespace
+
+XLA_FFI_Error* dispatch(Handler* handler, Side side, XLA_FFI_CallFrame* frame) {
+  current = handler;
+  return (side == Side::kDevice ? kOnDevice : kOnHost)(frame);
+}
+
+}  // namespace jax_ops

@@ -1,0 +1,124 @@
+// One custom call as a handler sees it, free of XLA's headers.
+#pragma once
+
+#include <string_view>
+#include <vector>
+
+#include "base/shape.h"
+#include "base/types.h"
+#include "device/runtime.h"
+
+namespace jax_ops {
+
+// An operand or a result. An optional one that was left out is false and has no data.
+struct Buffer {
+  bool present = false;
+  void* data = nullptr;
+  Type type = Type::kOpaque;
+  int element_bytes = 0;
+  Shape shape;
+
+  explicit operator bool() const { return present; }
+  int64_t elements() const { return present ? shape.elements() : 0; }
+  int64_t bytes() const { return elements() * element_bytes; }
+
+  bool same_type(const Buffer& other) const {
+    return type == other.type && element_bytes == other.element_bytes;
+  }
+
+  // These refuse a buffer that is present and differs.
+  void expect_type(const char* name, Type expected) const {
+    require(!present || type == expected, name, " has the wrong element type");
+  }
+
+  void expect_shape(const char* name, Shape expected) const {
+    require(!present || shape == expected, name, " has shape ", shape, ", not ", expected);
+  }
+
+  void expect_like(const char* name, const Buffer& model) const {
+    require(!present || same_type(model), name, " has the wrong element type");
+    expect_shape(name, model.shape);
+  }
+};
+
+class Call {
+ public:
+  virtual ~Call() = default;
+
+  device::Stream stream = nullptr;
+  std::vector<Buffer> operands, results;
+
+  void expect_slots(size_t operand_count, size_t result_count) const {
+    require(operands.size() == operand_count && results.size() == result_count, "expected ",
+            operand_count, " operand and ", result_count, " result slots, got ", operands.size(),
+            " and ", results.size());
+  }
+
+  // For the slots that are not optional.
+  const Buffer& operand(size_t slot, const char* name) const {
+    return needed(operands, slot, name);
+  }
+  const Buffer& result(size_t slot, const char* name) const { return needed(results, slot, name); }
+
+  // Each refuses an attribute that is missing or of another type.
+  virtual int64_t raw_integer(std::string_view name) const = 0;
+  virtual double real(std::string_view name) const = 0;
+  virtual Shape integers(std::string_view name) const = 0;
+
+  int64_t integer(std::string_view name, int64_t low, int64_t high = kMaxExtent) const {
+    const int64_t value = raw_integer(name);
+    require(low <= value && value <= high, name, " = ", value, " is outside [", low, ", ", high,
+            "]");
+    return value;
+  }
+
+  bool flag(std::string_view name) const { return integer(name, 0, 1); }
+
+ private:
+  static const Buffer& needed(const std::vector<Buffer>& slots, size_t slot, const char* name) {
+    require(slot < slots.size() && slots[slot].present, name, " is missing");
+    return slots[slot];
+  }
+};
+
+// The axes that vmap and sharding put in front of a kernel's own, counted as one.
+class Groups {
+ public:
+  // `whole` has every group, and `rank` axes of its own.
+  Groups(const Buffer& whole, int rank) {
+    require(whole.shape.rank() >= rank, "shape ", whole.shape, " has fewer than ", rank, " axes");
+    shape_ = whole.shape.first(whole.shape.rank() - rank);
+  }
+
+  int rank() const { return shape_.rank(); }
+  int64_t count() const { return shape_.elements(); }
+
+  // A buffer's shape within one group.
+  Shape inner(const char* name, const Buffer& buffer, int own_rank) const {
+    require(buffer.shape.rank() == rank() + own_rank, name, " has shape ", buffer.shape,
+            " but needs rank ", rank() + own_rank);
+    return buffer.shape.last(own_rank);
+  }
+
+  // Checks an operand's shape, and gives the elements between its groups: 0 if it is shared.
+  int64_t stride(const char* name, const Buffer& buffer, Shape expected) const {
+    if (!buffer) return 0;
+    require(inner(name, buffer, expected.rank()) == expected, name, " has shape ", buffer.shape,
+            " but must end in ", expected);
+    const Shape leading = buffer.shape.first(rank());
+    if (leading == shape_) return expected.elements();
+    require(leading.elements() == 1, name, " has groups ", leading, ", not ", shape_, " or one");
+    return 0;
+  }
+
+  // Checks the shape of a result, which cannot be shared.
+  void expect(const char* name, const Buffer& buffer, Shape expected) const {
+    stride(name, buffer, expected);
+    require(!buffer || Shape(buffer.shape.first(rank())) == shape_, name, " needs groups ", shape_);
+  }
+
+ private:
+  Shape shape_;
+};
+
+}  // namespace jax_ops

@@ -1,0 +1,31 @@
+#include "ops/clip/elementwise.cuh"
+#include "ops/clip/sources.cuh"
+#include "ops/reduce/launch.cuh"
+
+namespace jax_ops::clip {
+
+void launch_forward(device::Stream stream, Type type, int64_t elements, const Inputs& inputs,
+                    void* y) {
+  visit_number(type, [&]<typename T>(T) {
+    device::launch(stream, elementwise_grid(elements * sizeof(T)),
+                   Elementwise<Forward<T>>{elements, {static_cast<T*>(y), inputs}});
+  });
+}
+
+void launch_backward(device::Stream stream, Type type, int64_t elements, const Inputs& inputs,
+                     const Cotangents& cotangents) {
+  visit_float(type, [&]<typename T>(T) {
+    device::launch(stream, elementwise_grid(elements * sizeof(T)),
+                   Elementwise<Backward<T>>{elements, {cotangents, inputs}});
+  });
+}
+
+void launch_backward(device::Stream stream, Type type, const reduce::Plan& plan,
+                     const Inputs& inputs, const Cotangents& cotangents,
+                     const reduce::SumPair& sums) {
+  visit_float(type, [&]<typename T>(T) {
+    reduce::launch_sums(stream, plan, Backward<T>{cotangents, inputs}, sums);
+  });
+}
+
+}  // namespace jax_ops::clip

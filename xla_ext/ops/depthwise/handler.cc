@@ -1,0 +1,125 @@
+#include "ffi/convolution.h"
+#include "ops/depthwise/plan.h"
+#include "ops/reduce/buffers.h"
+
+namespace jax_ops::depthwise {
+namespace {
+
+enum Slot { kX, kWeight, kBias, kState, kTaps, kDy };
+
+struct Problem {
+  Convolution conv;
+  Arrays arrays;
+  Request request;
+};
+
+bool is_causal(const Convolution& conv) {
+  return conv.stride == 1 && conv.pad == conv.reach() && conv.out_length == conv.length &&
+         conv.channels == conv.out_channels;
+}
+
+// `y` is the result, or its cotangent.
+Problem read_problem(const Call& call, const Groups& groups, const Buffer& y) {
+  const Buffer &x = call.operand(kX, "x"), &weight = call.operand(kWeight, "weight");
+  const Buffer &bias = call.operands[kBias], &state = call.operands[kState],
+               &taps = call.operands[kTaps];
+  const Convolution conv =
+      read_convolution(call, groups, x, groups.inner("x", x, 3), groups.inner("y", y, 3),
+                       groups.inner("weight", weight, 2)[1]);
+  require(conv.channels ? conv.out_channels % conv.channels == 0 : conv.out_channels == 0,
+          conv.out_channels, " output channels are no multiple of ", conv.channels);
+  require(!(state || taps) || is_causal(conv), "a state or tap counts need a causal convolution");
+  expect_parameter("weight", weight, x.type);
+  expect_parameter("bias", bias, x.type);
+  y.expect_type("y", x.type);
+  state.expect_type("state", x.type);
+  taps.expect_type("taps", conv.width <= UINT8_MAX ? Type::kU8 : Type::kS32);
+
+  Arrays arrays{};
+  arrays.x = read_operand("x", groups, x, signal_shape(conv, conv.channels, conv.length));
+  arrays.weight = read_operand("weight", groups, weight, {conv.out_channels, conv.width});
+  arrays.bias = read_operand("bias", groups, bias, {conv.out_channels});
+  arrays.state = read_operand("state", groups, state, signal_shape(conv, conv.channels, conv.pad));
+  arrays.taps = read_operand("taps", groups, taps, {conv.batch, conv.length});
+  arrays.dy = read_operand("y", groups, y, signal_shape(conv, conv.out_channels, conv.out_length));
+  const bool shared = conv.groups > 1 && !(arrays.x.group_stride && arrays.dy.group_stride);
+  return {conv, arrays, {false, state.present, shared, 1}};
+}
+
+template <typename Use>
+void with_plan(const Problem& problem, Use use) {
+  if (const auto walk = plan_walk(problem.conv, problem.request)) return use(*walk);
+  if (const auto slide = plan_slide(problem.conv, problem.request)) return use(*slide);
+  use(plan_general(problem.conv, problem.request));
+}
+
+}  // namespace
+
+// (x, weight, bias?, state?, taps?) -> (y, next state?). Only a step of length 1 has a next state.
+void handle_forward(const Call& call) {
+  call.expect_slots(5, 2);
+  const Buffer &y = call.result(0, "y"), &next_state = call.results[1];
+  const Groups groups(y, 3);
+  Problem problem = read_problem(call, groups, y);
+  const Convolution& conv = problem.conv;
+  problem.arrays.y = y.data;
+  if (next_state) {
+    require(call.operands[kState] && !call.operands[kTaps] && conv.length == 1,
+            "a next state needs a state, one position and no tap counts");
+    require(conv.channels <= kMaxStep / (conv.pad + 1), "the state of one batch row is too large");
+    next_state.expect_type("the next state", y.type);
+    groups.expect("the next state", next_state, signal_shape(conv, conv.channels, conv.pad));
+  }
+  if (y.elements() == 0) return;
+  if (next_state) return launch_step(call.stream, conv, problem.arrays, next_state.data);
+  with_plan(problem,
+            [&](const auto& plan) { launch_forward(call.stream, conv, plan, problem.arrays); });
+}
+
+// (x, weight, bias?, state?, taps?, dy) -> (dx?, dweight?, dbias?, dstate?, workspace?)
+void handle_backward(const Call& call) {
+  call.expect_slots(6, 5);
+  const Buffer &dx = call.results[0], &dweight = call.results[1], &dbias = call.results[2];
+  const Buffer &dstate = call.results[3], &workspace = call.results[4];
+  const Groups groups = dx        ? Groups(dx, 3)
+                        : dweight ? Groups(dweight, 2)
+                        : dbias   ? Groups(dbias, 1)
+                                  : Groups(call.result(3, "every gradient"), 3);
+  const Buffer& dy = call.operand(kDy, "dy");
+  Problem problem = read_problem(call, groups, dy);
+  const Convolution& conv = problem.conv;
+  require(!dstate || call.operands[kState], "a state's gradient needs a state");
+  dx.expect_type("dx", conv.type);
+  dstate.expect_type("dstate", conv.type);
+  expect_parameter("dweight", dweight, conv.type);
+  expect_parameter("dbias", dbias, conv.type);
+  groups.expect("dx", dx, signal_shape(conv, conv.channels, conv.length));
+  groups.expect("dweight", dweight, std::vector{conv.out_channels, conv.width});
+  groups.expect("dbias", dbias, std::vector{conv.out_channels});
+  groups.expect("dstate", dstate, signal_shape(conv, conv.channels, conv.pad));
+  if (dy.elements() == 0 || conv.groups == 0) {
+    for (const Buffer* result : {&dx, &dweight, &dbias, &dstate}) {
+      device::fill_zero(call.stream, result->data, result->bytes());
+    }
+    return;
+  }
+
+  const int64_t sums = dweight.elements() + dbias.elements();
+  require(sums == 0 || workspace.bytes() >= reduce::partial_bytes(1, sums, conv.type),
+          "the workspace is too small");
+  problem.request.backward = true;
+  problem.request.max_parts =
+      sums ? reduce::parts_that_fit(workspace.bytes(), sums, conv.type) : INT32_MAX;
+  problem.arrays.dx = dx.data;
+  problem.arrays.dstate = dstate.data;
+  with_plan(problem, [&]<typename Plan>(const Plan& plan) {
+    const reduce::Partials partials({{reduce::sums_of(dweight), reduce::sums_of(dbias)}},
+                                    plan.parts, conv.type, workspace.data,
+                                    std::is_same_v<Plan, GeneralPlan>);
+    problem.arrays.sums = partials.staged();
+    launch_backward(call.stream, conv, plan, problem.arrays);
+    partials.finish(call.stream);
+  });
+}
+
+}  // namespace jax_ops::depthwise

@@ -1,0 +1,178 @@
+#include "ops/depthwise/plan.h"
+
+#include <algorithm>
+
+namespace jax_ops::depthwise {
+namespace {
+
+// A run is this many times its history, which it reads again, unless that leaves the GPU idle.
+constexpr int64_t kForwardRunHistories = 8;
+constexpr int64_t kBackwardRunHistories = 32;
+constexpr int64_t kWalkLanes = 32;
+
+constexpr int64_t kForwardWarps = 4;
+constexpr int64_t kBackwardWarps = 4;
+constexpr int64_t kForwardPasses = 4;
+constexpr int64_t kBackwardPasses = 16;
+// Work is spread more thinly until the grid has this many warps.
+constexpr int64_t kBusyWarps = 4224;
+
+constexpr int64_t kGeneralBlocks = 4096;
+constexpr int64_t kStagedBytes = 36864;
+
+// A part of a parameter gradient covers at least this many positions.
+constexpr int64_t kSmallestPart = 64;
+
+constexpr int64_t kMaxInt = INT32_MAX / 2;
+
+bool is_plain(const Convolution& conv) {
+  return conv.type != Type::kF64 && conv.channels == conv.out_channels && conv.batch > 0 &&
+         conv.length > 0 && conv.out_length > 0;
+}
+
+}  // namespace
+
+std::optional<WalkPlan> plan_walk(const Convolution& conv, const Request& request) {
+  if (!conv.channels_last || !is_plain(conv) || conv.stride != 1) return {};
+  if (conv.channels > kMaxInt / conv.dilation) return {};
+  const auto& shapes = request.backward ? kWalkBackward : kWalkForward;
+  const WalkShape* shape = std::ranges::find_if(shapes, [&](const WalkShape& s) {
+    return s.min_width <= conv.width && conv.width <= s.history + 1 &&
+           conv.channels % s.channels == 0;
+  });
+  if (shape == std::end(shapes)) return {};
+
+  WalkPlan plan{};
+  plan.shape = shape - shapes;
+  const int64_t columns = conv.channels / shape->channels;
+  plan.lane_bits = ceil_log2(least(columns, kWalkLanes));
+  const int64_t lanes = 1 << plan.lane_bits, tiles = ceil_div(columns, lanes);
+
+  // Positions are those of a window's last input. Backward also covers inputs that no window ends
+  // on.
+  const int64_t first = conv.reach() - conv.pad;
+  plan.origin = request.backward ? least<int64_t>(first, 0) : first;
+  plan.end =
+      request.backward ? most(first + conv.out_length, conv.length) : first + conv.out_length;
+  const int64_t extent = plan.end - plan.origin, steps = ceil_div(extent, conv.dilation);
+  const int64_t phases = request.has_state ? conv.dilation : least(conv.dilation, extent);
+
+  const int64_t walkers = conv.groups * conv.batch * phases * tiles * lanes;
+  const int64_t resident = kNominalMultiprocessors * shape->min_blocks * kWalkThreads;
+  const int64_t histories = request.backward ? kBackwardRunHistories : kForwardRunHistories;
+  const int64_t longest = (shape->history + 1) * histories;
+  const int64_t runs = most(ceil_div(steps, longest), resident / walkers);
+  plan.run = round_up(most<int64_t>(ceil_div(steps, runs), shape->history / 2), shape->steps);
+  plan.runs = Divider(ceil_div(steps, plan.run));
+  plan.items = conv.batch * phases * plan.runs.divisor();
+
+  const int64_t rows = kWalkThreads / lanes;
+  int64_t blocks = ceil_div(plan.items, rows);
+  if (request.backward) blocks = ceil_div(blocks, ceil_div(blocks, request.max_parts));
+  if (blocks > kMaxInt) return {};
+  plan.parts = blocks;
+  plan.channel_tiles = SmallDivider(tiles);
+  plan.blocks_per_tile = SmallDivider(blocks);
+  plan.phases = Divider(phases);
+  plan.dilation = Divider(conv.dilation);
+  plan.width = SmallDivider(conv.width);
+
+  const int64_t weights = (conv.width + 1) * (lanes + 1), sums = (conv.width + 1) * kWalkThreads;
+  const int floats = most(weights, request.backward ? sums : 0) * shape->channels;
+  plan.grid = {conv.groups * blocks * tiles, kWalkThreads, floats * int{sizeof(float)}};
+  return plan;
+}
+
+std::optional<SlidePlan> plan_slide(const Convolution& conv, const Request& request) {
+  if (conv.channels_last || !is_plain(conv) || conv.dilation != 1) return {};
+  // Input and output rows must begin at the same place in their vectors.
+  if ((conv.length - conv.out_length * conv.stride) % kSpan != 0) return {};
+  if (request.shares_signal && conv.batch * conv.channels * conv.length % kSpan != 0) return {};
+  const SlideShape* shape = std::ranges::find_if(kSlideShapes, [&](const SlideShape& s) {
+    return s.stride == conv.stride && conv.pad <= s.left && conv.reach() - conv.pad <= s.right;
+  });
+  if (shape == std::end(kSlideShapes)) return {};
+
+  SlidePlan plan{};
+  plan.shape = shape - kSlideShapes;
+  plan.gap = ceil_div(most(shape->left, shape->right), kSpan);
+  // The activation's input at the edge of the halo needs a halo of its own.
+  const bool recomputes = request.backward && conv.activation.kind != Activation::kNone;
+  plan.halo = recomputes ? ceil_div(shape->left + shape->right, kSpan) : plan.gap;
+  const int64_t extent = most(conv.length, conv.out_length * conv.stride);
+  const int64_t in_row = ceil_div(extent + (conv.length % kSpan ? kSpan - 1 : 0), kSpan);
+  // An even count keeps each pass on whole 32-byte sectors.
+  const int64_t slots_per_row = round_up(in_row + plan.gap, 2);
+  if (extent > kMaxInt || conv.batch > kMaxInt / slots_per_row || conv.channels > kMaxInt)
+    return {};
+  plan.slots = conv.batch * slots_per_row;
+  plan.passes = ceil_div(plan.slots + plan.gap % 2, kWarp - 2 * plan.halo);
+
+  const int64_t channels = conv.groups * conv.channels;
+  const int64_t each = clamped(plan.passes * channels / kBusyWarps, 1,
+                               request.backward ? kBackwardPasses : kForwardPasses);
+  const int64_t warps =
+      least(ceil_div(plan.passes, each), request.backward ? kBackwardWarps : kForwardWarps);
+  // Rounding down spares a short channel the second kernel.
+  int64_t blocks = most<int64_t>(plan.passes / (warps * each), 1);
+  if (request.backward) blocks = least(blocks, request.max_parts);
+  plan.passes_per_block = round_up(ceil_div(plan.passes, blocks), warps);
+  plan.parts = ceil_div(plan.passes, plan.passes_per_block);
+  plan.slots_per_row = SmallDivider(slots_per_row);
+  plan.channels = SmallDivider(conv.channels);
+  plan.blocks_per_channel = SmallDivider(plan.parts);
+  const int floats = request.backward ? warps * (shape->left + shape->right + 2) : 0;
+  plan.grid = {channels * plan.parts, static_cast<int>(warps * kWarp), floats * int{sizeof(float)}};
+  return plan;
+}
+
+GeneralPlan plan_general(const Convolution& conv, const Request& request) {
+  GeneralPlan plan{};
+  // Backward tiles the inputs, and takes in the padding where windows begin or the state lies.
+  plan.origin = request.backward ? least<int64_t>(-conv.pad, 0) : 0;
+  const int64_t last_window = (conv.out_length - 1) * conv.stride - conv.pad;
+  const int64_t end = request.backward ? most(conv.length, last_window + 1) : conv.out_length;
+  const int64_t extent = most<int64_t>(end - plan.origin, 1);
+  const int64_t channels = request.backward ? conv.channels : conv.out_channels;
+
+  constexpr int kBits = ceil_log2(kGeneralThreads);
+  const int for_positions = least(ceil_log2(ceil_div(extent, kGeneralPositions)), kBits);
+  const int for_channels = least(ceil_log2(channels), kBits);
+  plan.channel_bits = most(conv.channels_last ? least(for_channels, ceil_log2(kWarp)) : 0,
+                           least(kBits - for_positions, for_channels));
+  plan.position_bits = kBits - plan.channel_bits;
+  const int64_t tile_channels = 1 << plan.channel_bits,
+                tile = kGeneralPositions << plan.position_bits;
+  const int64_t channel_tiles = ceil_div(channels, tile_channels);
+  plan.position_tiles = Divider(ceil_div(extent, tile));
+  plan.items = conv.batch * plan.position_tiles.divisor();
+  plan.parts = plan.items;
+  plan.multiplier = Divider(conv.out_channels / conv.channels);
+  plan.stride = Divider(conv.stride);
+  plan.small_stride = SmallDivider(conv.stride);
+
+  int values = 0;
+  if (request.backward) {
+    const int64_t wanted = ceil_div(kGeneralBlocks, conv.groups * channel_tiles);
+    plan.parts = clamped(plan.items, 1, least(wanted, request.max_parts));
+    const int64_t room = kStagedBytes / accumulator_bytes(conv.type) / tile_channels;
+    plan.staged_taps = least((room - tile) / conv.dilation + 1, conv.width);
+    plan.staged_length = ceil_div(tile + (plan.staged_taps - 1) * conv.dilation, conv.stride);
+    values = (plan.staged_length | 1) * tile_channels + (kSummedTaps + 1) * kGeneralThreads;
+  }
+  require(channel_tiles <= kMaxInt && plan.parts <= kMaxInt, "the convolution is too large");
+  plan.channel_tiles = SmallDivider(channel_tiles);
+  plan.blocks_per_tile = SmallDivider(plan.parts);
+  plan.grid = {conv.groups * plan.parts * channel_tiles, kGeneralThreads,
+               values * accumulator_bytes(conv.type)};
+  return plan;
+}
+
+int64_t workspace_bytes(int64_t positions, int64_t sums, bool f64) {
+  const Type type = f64 ? Type::kF64 : Type::kF32;
+  const int64_t parts =
+      clamped(positions / kSmallestPart, 1, reduce::parts_that_fit(kMaxWorkspaceBytes, sums, type));
+  return sums == 0 ? 0 : reduce::partial_bytes(parts, sums, type);
+}
+
+}  // namespace jax_ops::depthwise

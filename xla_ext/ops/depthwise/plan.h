@@ -1,0 +1,121 @@
+// Three families of kernel serve the depthwise convolution:
+//   walk     channels last: a thread keeps a window of a few channels in registers
+//   slide    channels first: the lanes of a warp hold adjacent pieces of one channel
+//   general  anything else: strides, multipliers, wide or f64 kernels, dilated channels-first
+#pragma once
+
+#include <optional>
+
+#include "base/convolution.h"
+#include "ops/reduce/partials.h"
+
+namespace jax_ops::depthwise {
+
+// `state` holds the `pad` inputs before x. `taps` is [batch, out_length]: how many of each
+// window's last taps count. It is uint8, or int32 for kernels wider than 255.
+struct Arrays {
+  Operand x, weight, bias, state, taps, dy;
+  void *y, *dx, *dstate;
+  reduce::SumPair sums;  // dweight and dbias
+};
+
+// What a plan needs to know beyond the shapes.
+struct Request {
+  bool backward, has_state;
+  bool shares_signal;  // some groups read the same x or dy
+  int64_t max_parts;   // of the parameter gradients, as the workspace allows
+};
+
+// ---- walk
+
+inline constexpr int kWalkThreads = 128;
+
+struct WalkShape {
+  int min_width, history;  // serves widths up to history + 1
+  int channels, steps;     // a thread's tile
+  int min_blocks;
+};
+
+// The first that fits is taken.
+inline constexpr WalkShape kWalkForward[] = {
+    {1, 3, 4, 8, 4}, {1, 8, 2, 8, 5}, {1, 8, 1, 8, 8}, {10, 16, 2, 8, 4}, {10, 32, 1, 16, 4}};
+inline constexpr WalkShape kWalkBackward[] = {
+    {1, 3, 4, 4, 3}, {1, 8, 2, 8, 3}, {1, 8, 1, 8, 4}, {10, 16, 1, 8, 3}, {18, 32, 1, 16, 2}};
+
+// An item is `run` steps of one dilation phase of one batch row. Each row of a block takes its own.
+struct WalkPlan {
+  device::Grid grid;
+  int shape;
+  int lane_bits;  // threads across channels
+  int run;
+  int64_t origin, end;  // the positions that the items cover
+  int64_t items, parts;
+  SmallDivider channel_tiles, blocks_per_tile;
+  Divider phases, runs, dilation;
+  SmallDivider width;
+};
+
+std::optional<WalkPlan> plan_walk(const Convolution& conv, const Request& request);
+
+// ---- slide
+
+inline constexpr int kSlideThreads = 256;
+inline constexpr int kSpan = 8;  // inputs that a lane holds
+
+struct SlideShape {
+  int left, right;  // how far taps may lie from their output
+  int stride;
+  int depth;  // passes in flight
+};
+
+inline constexpr SlideShape kSlideShapes[] = {
+    {4, 0, 1, 2}, {4, 4, 1, 2}, {8, 8, 1, 1}, {16, 16, 1, 1}, {8, 8, 2, 1}};
+
+// A channel's rows are laid end to end as slots of kSpan inputs, with `gap` slots of padding before
+// each. A warp takes 32 slots in a pass, of which `halo` at each end only lend their values.
+struct SlidePlan {
+  device::Grid grid;
+  int shape;
+  int gap, halo, slots, passes, passes_per_block;
+  int64_t parts;
+  SmallDivider slots_per_row, channels, blocks_per_channel;
+};
+
+std::optional<SlidePlan> plan_slide(const Convolution& conv, const Request& request);
+
+// ---- general
+
+inline constexpr int kGeneralThreads = 256;
+inline constexpr int kGeneralPositions = 8;  // of one thread
+inline constexpr int kSummedTaps = 8;        // reduced between two barriers
+
+// A block is 2^channel_bits channels by 2^position_bits positions, the contiguous axis fastest.
+struct GeneralPlan {
+  device::Grid grid;
+  int channel_bits, position_bits;
+  int64_t origin;  // backward: the first input position, padding included
+  int64_t items, parts;
+  Divider position_tiles, multiplier, stride;
+  SmallDivider channel_tiles, blocks_per_tile, small_stride;
+  int staged_taps, staged_length;  // backward: the cotangents that shared memory holds at once
+};
+
+GeneralPlan plan_general(const Convolution& conv, const Request& request);
+
+// ---- step: one position of a causal convolution, with the state that follows it
+
+inline constexpr int kStepThreads = 256;
+
+// Never more than kMaxWorkspaceBytes, or than one unrounded copy of the sums if that is larger.
+inline constexpr int64_t kMaxWorkspaceBytes = 16 << 20;
+int64_t workspace_bytes(int64_t positions, int64_t sums, bool f64);
+
+void launch_forward(device::Stream, const Convolution&, const WalkPlan&, const Arrays&);
+void launch_forward(device::Stream, const Convolution&, const SlidePlan&, const Arrays&);
+void launch_forward(device::Stream, const Convolution&, const GeneralPlan&, const Arrays&);
+void launch_backward(device::Stream, const Convolution&, const WalkPlan&, const Arrays&);
+void launch_backward(device::Stream, const Convolution&, const SlidePlan&, const Arrays&);
+void launch_backward(device::Stream, const Convolution&, const GeneralPlan&, const Arrays&);
+void launch_step(device::Stream, const Convolution&, const Arrays&, void* next_state);
+
+}  // namespace jax_ops::depthwise

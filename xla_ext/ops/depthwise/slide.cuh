@@ -1,0 +1,231 @@
+// What the forward and the backward slide share.
+//
+// A warp works on one channel. Each lane loads one aligned slot of kSpan inputs and gets the rest
+// of its window from its neighbours' registers, so nothing is staged and no barrier is needed.
+// The weights sit in fixed places, one for each offset from -kLeft to kRight; the padding and the
+// width only decide which places are in use.
+#pragma once
+
+#include "device/activation.cuh"
+#include "device/pack.cuh"
+#include "ops/depthwise/plan.h"
+
+namespace jax_ops::depthwise {
+
+// A lane's pack, between the kBefore and kAfter elements next to it in the warp.
+template <int kBefore, int kAfter, typename T, int N>
+JAX_OPS_DEVICE Pack<T, kBefore + N + kAfter> with_neighbours(const Pack<T, N>& own) {
+  constexpr int kOwn = Pack<T, N>::kWords, kFirst = kBefore * sizeof(T) / 4;
+  Pack<T, kBefore + N + kAfter> window;
+  JAX_OPS_UNROLL
+  for (int i = 0; i < window.kWords; ++i) {
+    const int word = i - kFirst, lane = (word + kFirst * kOwn) / kOwn - kFirst;
+    const uint32_t value = own.words[word - lane * kOwn];
+    window.words[i] = lane < 0   ? device::from_lane_below(value, -lane)
+                      : lane > 0 ? device::from_lane_above(value, lane)
+                                 : value;
+  }
+  return window;
+}
+
+template <typename T, int kShape>
+class Slider {
+ public:
+  static constexpr int kLeft = kSlideShapes[kShape].left, kRight = kSlideShapes[kShape].right;
+  static constexpr int kStride = kSlideShapes[kShape].stride, kDepth = kSlideShapes[kShape].depth;
+  static constexpr int kPlaces = kLeft + kRight + 1, kOutputs = kSpan / kStride;
+  static constexpr int kWindow = kLeft + kSpan + kRight;
+  static constexpr bool kMayBeCausal = kStride == 1;
+  using Counts = Pack<uint8_t, kOutputs>;
+
+  struct Slot {
+    int row;       // in the batch
+    int position;  // of its first input; far outside the row if there is no such slot
+  };
+
+  const Convolution& conv;
+  const SlidePlan& plan;
+  const Arrays& arrays;
+  int group, part, channel, lane, warp, warps;
+  int first_pass, end_pass;
+  int first_place, end_place;
+  bool owner;
+  float weights[kPlaces], bias;
+
+  JAX_OPS_DEVICE Slider(const Convolution& conv, const SlidePlan& plan, const Arrays& arrays)
+      : conv(conv), plan(plan), arrays(arrays) {
+    const auto [rest, c] = plan.channels.divide(device::block_index());
+    const auto [quotient, remainder] = plan.blocks_per_channel.divide(rest);
+    channel = c, group = quotient, part = remainder;
+    lane = device::thread_index() % kWarp, warp = device::thread_index() / kWarp;
+    warps = device::thread_count() / kWarp;
+    first_pass = part * plan.passes_per_block + warp;
+    end_pass = least((part + 1) * plan.passes_per_block, plan.passes);
+    first_place = kLeft - static_cast<int>(conv.pad);
+    end_place = first_place + static_cast<int>(conv.width);
+    owner = plan.halo <= lane && lane < kWarp - plan.halo;
+  }
+
+  JAX_OPS_DEVICE bool in_use(int place) const { return first_place <= place && place < end_place; }
+
+  // Each lane fetches one weight, and then tells the others.
+  JAX_OPS_DEVICE void load_parameters() {
+    const int64_t start = group * arrays.weight.group_stride + channel * conv.width;
+    const int64_t bias_index = group * arrays.bias.group_stride + channel;
+    bias = arrays.bias.data ? load_as<float>(arrays.bias.data, arrays.bias.type, bias_index) : 0;
+    JAX_OPS_UNROLL
+    for (int base = 0; base < kPlaces; base += kWarp) {
+      const int tap = most(least(base + lane, end_place - 1) - first_place, 0);
+      const float mine = load_as<float>(arrays.weight.data, arrays.weight.type, start + tap);
+      JAX_OPS_UNROLL
+      for (int i = 0; i < least(kWarp + 0, kPlaces - base); ++i)
+        weights[base + i] = device::from_lane(mine, i);
+    }
+  }
+
+  // Slots are aligned in memory, so those of a row that is not begin a little before it.
+  JAX_OPS_DEVICE Slot locate(int pass) const {
+    const int slot = pass * (kWarp - 2 * plan.halo) + lane - plan.halo - (plan.gap & 1);
+    if (pass >= end_pass || slot < 0 || slot >= plan.slots) return {0, INT32_MAX - kSpan + 1};
+    const auto [row, index] = plan.slots_per_row.divide(slot);
+    const uint32_t rows_before =
+        (group * uint32_t(conv.batch) + row) * uint32_t(conv.channels) + channel;
+    return {row, (index - plan.gap) * kSpan - int(rows_before * uint32_t(conv.length) % kSpan)};
+  }
+
+  // Elements [first, last) of the N at `offset` in one group's array lie within their row.
+  template <int N>
+  struct Piece {
+    int64_t offset;
+    int first, last;
+
+    JAX_OPS_DEVICE bool whole() const { return first <= 0 && last >= N; }
+    JAX_OPS_DEVICE bool empty() const { return first >= N || last <= 0; }
+
+    template <typename E>
+    JAX_OPS_DEVICE Pack<E, N> load(const E* data) const {
+      if (JAX_OPS_LIKELY(whole())) return Pack<E, N>::load(data + offset);
+      if (JAX_OPS_LIKELY(empty())) return {};
+      return Pack<E, N>::load_each(data + offset, first, last);
+    }
+
+    JAX_OPS_DEVICE void store(T* data, const float* values) const {
+      if (!empty()) Pack<T, N>::of(values).store(data + offset, first, last);
+    }
+  };
+
+  template <int N>
+  JAX_OPS_DEVICE Piece<N> piece(int row, int position, int64_t length) const {
+    const int short_length = static_cast<int>(length);
+    const int64_t rows_before = int64_t{row} * plan.channels.divisor() + channel;
+    return {rows_before * short_length + position, -position, short_length - position};
+  }
+
+  JAX_OPS_DEVICE Piece<kSpan> inputs(Slot slot) const {
+    return piece<kSpan>(slot.row, slot.position, conv.length);
+  }
+
+  JAX_OPS_DEVICE Piece<kOutputs> outputs(Slot slot) const {
+    return piece<kOutputs>(slot.row, slot.position >> (kStride - 1), conv.out_length);
+  }
+
+  // Only for a slot that begins before its row.
+  JAX_OPS_DEVICE Piece<kSpan> state(Slot slot) const {
+    return piece<kSpan>(slot.row, slot.position + static_cast<int>(conv.pad), conv.pad);
+  }
+
+  JAX_OPS_DEVICE T* result(void* data, int64_t length) const {
+    return static_cast<T*>(data) + group * conv.batch * conv.channels * length;
+  }
+
+  // The state takes the place of the padding in the gap before a row.
+  JAX_OPS_DEVICE void read_window(Slot slot, Pack<T, kSpan> own, float (&window)[kWindow]) const {
+    if (kMayBeCausal && !JAX_OPS_LIKELY(!arrays.state.data || slot.position >= 0)) {
+      const auto at = state(slot);
+      const auto before = own.load_each(arrays.state.of<T>(group) + at.offset, at.first, at.last);
+      JAX_OPS_UNROLL
+      for (int i = 0; i < own.kWords; ++i) own.words[i] |= before.words[i];
+    }
+    const auto packed = with_neighbours<kLeft, kRight>(own);
+    JAX_OPS_UNROLL
+    for (int i = 0; i < kWindow; ++i) window[i] = packed[i];
+  }
+
+  JAX_OPS_DEVICE bool has_taps() const { return kMayBeCausal && arrays.taps.data; }
+
+  // How many of each output's last taps count: none where there is no output.
+  JAX_OPS_DEVICE Counts count_taps(Slot slot) const {
+    const auto at = outputs(slot);
+    Counts counts{};
+    if (at.empty()) return counts;
+    if (has_taps()) {
+      const uint8_t* from =
+          arrays.taps.of<uint8_t>(group) + slot.row * conv.out_length + slot.position;
+      if (at.whole() && Counts::aligned(from)) return Counts::load(from);
+      return Counts::load_each(from, at.first, at.last);
+    }
+    JAX_OPS_UNROLL
+    for (int u = 0; u < kOutputs; ++u)
+      counts.set_bits(u, at.first <= u && u < at.last ? conv.width : 0);
+    return counts;
+  }
+
+  // Whether some lane that has outputs lacks some of their taps.
+  JAX_OPS_DEVICE bool any_short(Slot slot, const Counts& counts) const {
+    uint32_t differences = 0;
+    JAX_OPS_UNROLL
+    for (int i = 0; i < counts.kWords; ++i)
+      differences |= counts.words[i] ^ uint32_t(conv.width) * 0x01010101u;
+    return device::any_lane(differences && !outputs(slot).empty());
+  }
+
+  // Calls visit(place, u) for each place in use, and each u below kCount whose tap counts there.
+  // Places not in use are skipped, not weighted by zero, which would spread a NaN.
+  template <int kCount, typename CountOf, typename Visit>
+  JAX_OPS_DEVICE void each_tap(bool masked, CountOf count_of, Visit visit) const {
+    const auto run = [&]<bool kMasked>(std::bool_constant<kMasked>) {
+      JAX_OPS_UNROLL
+      for (int place = 0; place < kPlaces; ++place) {
+        if (!in_use(place)) continue;
+        JAX_OPS_UNROLL
+        for (int u = 0; u < kCount; ++u) {
+          if (!kMasked || end_place - place <= int(count_of(place, u))) visit(place, u);
+        }
+      }
+    };
+    JAX_OPS_LIKELY(!masked) ? run(std::false_type{}) : run(std::true_type{});
+  }
+
+  JAX_OPS_DEVICE void convolve(const float (&window)[kWindow], bool masked, const Counts& counts,
+                               float (&sums)[kOutputs]) const {
+    JAX_OPS_UNROLL
+    for (int u = 0; u < kOutputs; ++u) sums[u] = bias;
+    each_tap<kOutputs>(
+        masked && has_taps(), [&](int, int u) { return counts.bits(u); },
+        [&](int place, int u) { sums[u] += weights[place] * window[u * kStride + place]; });
+  }
+
+  // Runs the warp's passes with kDepth of them in flight: use(slot, load(slot)).
+  template <typename Load, typename Use>
+  JAX_OPS_DEVICE void run(Load load, Use use) {
+    Slot slots[kDepth];
+    decltype(load(Slot{})) loaded[kDepth];
+    JAX_OPS_UNROLL
+    for (int d = 0; d < kDepth; ++d) loaded[d] = load(slots[d] = locate(first_pass + d * warps));
+    load_parameters();
+    JAX_OPS_ROLLED
+    for (int pass = first_pass; pass < end_pass;) {
+      JAX_OPS_UNROLL
+      for (int d = 0; d < kDepth; ++d, pass += warps) {
+        if (pass >= end_pass) break;
+        const Slot slot = slots[d];
+        const auto current = loaded[d];
+        const int ahead = pass + kDepth * warps;
+        if (ahead < end_pass) loaded[d] = load(slots[d] = locate(ahead));
+        use(slot, current);
+      }
+    }
+  }
+};
+
+}  // namespace jax_ops::depthwise

@@ -1,0 +1,129 @@
+#pragma once
+
+#include "ops/depthwise/slide.cuh"
+#include "ops/reduce/team.cuh"
+
+namespace jax_ops::depthwise {
+
+// A lane takes its own outputs back through the activation, multiplies them into its window of x
+// for dweight, and then gathers its neighbours' for dx.
+template <typename T, int kShape>
+struct SlideBackward {
+  using Lane = Slider<T, kShape>;
+  using Slot = typename Lane::Slot;
+  static constexpr int kLeft = Lane::kLeft, kRight = Lane::kRight, kStride = Lane::kStride;
+  static constexpr int kPlaces = Lane::kPlaces, kOutputs = Lane::kOutputs;
+  static constexpr int kThreads = kSlideThreads;
+  static constexpr int kMinBlocks = kPlaces <= 9 && kIsHalf<T> ? 3 : kPlaces <= 17 ? 2 : 1;
+
+  Convolution conv;
+  SlidePlan plan;
+  Arrays arrays;
+
+  struct Loaded {
+    Pack<T, kSpan> x;
+    Pack<T, kOutputs> dy;
+  };
+
+  JAX_OPS_DEVICE void store_input_gradient(const Lane& lane, Slot slot, T* dx, bool masked,
+                                           const typename Lane::Counts& own_counts,
+                                           const float (&own)[kOutputs]) const {
+    const auto cotangents =
+        with_neighbours<kRight / kStride, kLeft / kStride>(Pack<float, kOutputs>::of(own));
+    Pack<uint8_t, kRight + kOutputs + kLeft> counts{};
+    if (masked) counts = with_neighbours<kRight, kLeft>(own_counts);
+    float sums[kSpan] = {};
+    const auto source = [](int place, int i) { return i - place + kLeft + kRight; };
+    lane.template each_tap<kSpan>(
+        masked, [&](int place, int i) { return counts.bits(source(place, i) / kStride); },
+        [&](int place, int i) {
+          if (source(place, i) % kStride != 0) return;
+          sums[i] += lane.weights[place] * cotangents[source(place, i) / kStride];
+        });
+    if (!lane.owner) return;
+    if (arrays.dx) lane.inputs(slot).store(dx, sums);
+    if (Lane::kMayBeCausal && !JAX_OPS_LIKELY(!arrays.dstate || slot.position >= 0)) {
+      const auto at = lane.state(slot);
+      Pack<T, kSpan>::of(sums).store_each(lane.result(arrays.dstate, conv.pad) + at.offset,
+                                          at.first, at.last);
+    }
+  }
+
+  // totals[kPlaces] is the bias's.
+  JAX_OPS_DEVICE void store_totals(const Lane& lane, const float (&totals)[kPlaces + 1]) const {
+    float* staged = device::shared<float>();
+    JAX_OPS_UNROLL
+    for (int place = 0; place <= kPlaces; ++place) {
+      const float total = reduce::sum_lanes(totals[place]);
+      if (lane.lane == 0) staged[lane.warp * (kPlaces + 1) + place] = total;
+    }
+    device::sync_block();
+    const int64_t channel = lane.group * conv.channels + lane.channel;
+    JAX_OPS_ROLLED
+    for (int place = device::thread_index(); place <= kPlaces; place += device::thread_count()) {
+      const bool is_bias = place == kPlaces;
+      const reduce::Sums& sums = arrays.sums.of[is_bias];
+      if (!sums.data || !(is_bias || lane.in_use(place))) continue;
+      float total = 0;
+      JAX_OPS_ROLLED
+      for (int warp = 0; warp < lane.warps; ++warp) total += staged[warp * (kPlaces + 1) + place];
+      const int64_t index = is_bias ? channel : channel * conv.width + place - lane.first_place;
+      reduce::store_sum(sums, lane.part, index, total);
+    }
+  }
+
+  JAX_OPS_DEVICE void operator()() const {
+    Lane lane(conv, plan, arrays);
+    const T *x = arrays.x.of<T>(lane.group), *dy = arrays.dy.of<T>(lane.group);
+    T* dx = lane.result(arrays.dx, conv.length);
+    const bool activated = conv.activation.kind != Activation::kNone;
+    const bool wants_weights = arrays.sums.of[0].data;
+    float totals[kPlaces + 1] = {};
+
+    const auto load = [&](Slot slot) {
+      Loaded loaded{{}, lane.outputs(slot).load(dy)};
+      if (activated || wants_weights) loaded.x = lane.inputs(slot).load(x);
+      return loaded;
+    };
+    lane.run(load, [&](Slot slot, const Loaded& loaded) {
+      float window[Lane::kWindow], cotangents[kOutputs];
+      lane.read_window(slot, loaded.x, window);
+      JAX_OPS_UNROLL
+      for (int u = 0; u < kOutputs; ++u) cotangents[u] = loaded.dy[u];
+      const auto outputs = lane.outputs(slot);
+      typename Lane::Counts counts{};
+      bool masked = false;
+      if (!JAX_OPS_LIKELY(!lane.has_taps() && conv.length % kSpan == 0)) {
+        masked = lane.any_short(slot, counts = lane.count_taps(slot));
+      }
+      if (activated) {
+        float sums[kOutputs];
+        lane.convolve(window, masked, counts, sums);
+        // Where there is no output, the window may hold a NaN that nothing should see.
+        if (!outputs.whole()) {
+          JAX_OPS_UNROLL
+          for (int u = 0; u < kOutputs; ++u)
+            sums[u] = outputs.first <= u && u < outputs.last ? sums[u] : 0;
+        }
+        pull_back<kOutputs>(conv.activation, sums, cotangents);
+      }
+      if (lane.owner && !outputs.empty()) {
+        JAX_OPS_UNROLL
+        for (int u = 0; u < kOutputs; ++u) totals[kPlaces] += cotangents[u];
+        if (wants_weights) {
+          lane.template each_tap<kOutputs>(
+              masked, [&](int, int u) { return counts.bits(u); },
+              [&](int place, int u) {
+                totals[place] += cotangents[u] * window[u * kStride + place];
+              });
+        }
+      }
+      if (arrays.dx || arrays.dstate) {
+        store_input_gradient(lane, slot, dx, masked && lane.has_taps(), counts, cotangents);
+      }
+    });
+    if (wants_weights || arrays.sums.of[1].data) store_totals(lane, totals);
+  }
+};
+
+}  // namespace jax_ops::depthwise

@@ -1,0 +1,53 @@
+#pragma once
+
+#include "ops/depthwise/walk.cuh"
+
+namespace jax_ops::depthwise {
+
+template <typename T, int kShape>
+struct WalkForward {
+  static constexpr int H = kWalkForward[kShape].history, V = kWalkForward[kShape].channels;
+  static constexpr int U = kWalkForward[kShape].steps, kMinWidth = kWalkForward[kShape].min_width;
+  static constexpr int kThreads = kWalkThreads;
+  static constexpr int kMinBlocks = kWalkForward[kShape].min_blocks - (sizeof(T) == 4);
+
+  Convolution conv;
+  WalkPlan plan;
+  Arrays arrays;
+
+  JAX_OPS_DEVICE void operator()() const {
+    Walker<T, kMinWidth, H, V, U> walker(conv, plan, arrays);
+    const int64_t index = int64_t{walker.part} * walker.rows + walker.row;
+    const bool busy = walker.has(index);
+    const auto item = walker.item(index);
+    const auto x = walker.path(arrays.x.of<T>(walker.group), conv.length, item, item.position,
+                               1 - walker.width, item.steps);
+    const auto y = walker.path(walker.result(arrays.y, conv.out_length), conv.out_length, item,
+                               walker.output_of(item), 0, item.steps);
+
+    // The first inputs travel while the weights are staged.
+    Pack<T, V> history[H], next[U];
+    if (busy) {
+      walker.load_history(item, x, history);
+      x.load(0, next);
+    }
+    walker.load_parameters();
+    if (!busy) return;
+    walker.unpack(history, walker.window);
+
+    JAX_OPS_ROLLED
+    for (int step = 0; step < item.steps; step += U) {
+      walker.unpack(next, walker.window + H * V);
+      if (step + U < item.steps) x.load(step + U, next);
+      int counts[U];
+      const bool masked = arrays.taps.data && walker.count_taps(item, y, step, counts);
+      float sums[U * V];
+      walker.convolve(masked, counts, sums);
+      activate<U * V>(conv.activation, sums);
+      y.template store<U>(step, sums);
+      walker.shift(walker.window);
+    }
+  }
+};
+
+}  // namespace jax_ops::depthwise

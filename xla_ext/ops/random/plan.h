@@ -1,0 +1,76 @@
+#pragma once
+
+#include "base/layout.h"
+#include "base/types.h"
+#include "device/runtime.h"
+
+namespace jax_ops::random {
+
+inline constexpr int kThreads = 256;
+
+// A chunk is the elements that one Philox block serves. A thread takes several of one group, which
+// spreads the cost of the key schedule.
+inline constexpr int kUniformChunks = 8;
+inline constexpr int kDropoutChunks = 2;
+inline constexpr int kDropoutChunk = 8;
+
+// Which draws each group's elements get.
+struct Draws {
+  const uint32_t* key;
+  const uint32_t* origin;  // the index of the first element, low word first; null for 0
+  int64_t key_stride, origin_stride;
+  int key_words;
+  Layout layout;  // element -> index, relative to the origin
+};
+
+// Teams of 2^team_bits threads take one tile of one group each.
+struct Plan {
+  device::Grid grid;
+  int64_t groups, elements;
+  int team_bits;
+  int chunks;  // for each thread
+  Divider tiles;
+};
+
+inline Plan make_plan(int64_t groups, int64_t elements, int chunk, int max_chunks) {
+  const int64_t in_group = ceil_div(elements, chunk);
+  // A small draw is spread over more threads instead.
+  const int chunks = clamped(groups * in_group / (kNominalMultiprocessors * 1024), 1, max_chunks);
+  const int team_bits = ceil_log2(least<int64_t>(ceil_div(in_group, chunks), kThreads));
+  const int64_t tiles = ceil_div(in_group, chunks << team_bits);
+  return {{ceil_div(groups * tiles << team_bits, kThreads), kThreads},
+          groups,
+          elements,
+          team_bits,
+          chunks,
+          Divider(tiles)};
+}
+
+struct Bound {
+  const void* data = nullptr;  // null for a constant
+  double constant = 0;
+  int64_t group_stride = 0;
+  bool varies = false;  // within a group
+  Layout layout;
+};
+
+struct UniformArrays {
+  void* y;
+  Bound low, high;
+};
+
+struct DropoutArrays {
+  const void *x, *residual, *rate;  // a null rate is `constant_rate`
+  int64_t x_stride, residual_stride, rate_stride;
+  double constant_rate;
+  void* y;
+  uint8_t* mask;
+};
+
+void launch(device::Stream stream, const Plan& plan, const Draws& draws, Type type,
+            const UniformArrays& arrays);
+
+void launch(device::Stream stream, const Plan& plan, const Draws& draws, Type x_type, Type y_type,
+            const DropoutArrays& arrays);
+
+}  // namespace jax_ops::random

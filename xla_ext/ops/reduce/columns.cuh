@@ -1,0 +1,66 @@
+#pragma once
+
+#include "ops/reduce/plan.h"
+#include "ops/reduce/team.cuh"
+
+namespace jax_ops::reduce {
+
+// A thread owns N adjacent outputs. The rows of a block share out the terms of their sums.
+template <typename Source, int N>
+struct Columns {
+  using T = typename Source::Element;
+  using Acc = Accumulator<T>;
+  static constexpr int kThreads = kColumnThreads, kMinBlocks = Source::kStreams == 1 ? 4 : 2;
+  static constexpr int kSums = Source::kSums;
+  static constexpr int kLoads = (N == 1 ? kScalarBatch : kBatch) / Source::kStreams;
+
+  SumPair sums;
+  Plan plan;
+  Source source;
+
+  JAX_OPS_DEVICE void operator()() const {
+    const int columns = plan.team.divisor(), rows = plan.team.quotient(device::thread_count());
+    const auto [tile, split] = plan.splits.divide(device::block_index());
+    const auto [row, column] = plan.team.divide(device::thread_index());
+    const int64_t output = (int64_t{tile} * columns + column) * N;
+    const int64_t start = plan.kept.offset(output), begin = split * plan.terms_per_split;
+    const int64_t end = output < plan.outputs ? least(begin + plan.terms_per_split, plan.terms) : 0;
+
+    Acc totals[kSums * N] = {};
+    JAX_OPS_ROLLED
+    for (int64_t next = begin + row; next < end; next += rows * kLoads) {
+      int64_t offsets[kLoads];
+      typename Source::template Loaded<N> loaded[kLoads];
+      JAX_OPS_UNROLL
+      for (int i = 0; i < kLoads; ++i) {
+        if (next + i * rows >= end) continue;
+        offsets[i] = start + plan.summed.offset(next + i * rows);
+        loaded[i] = source.template load<N>(offsets[i], N);
+      }
+      JAX_OPS_UNROLL
+      for (int i = 0; i < kLoads; ++i) {
+        if (next + i * rows >= end) continue;
+        Acc values[kSums * N];
+        source.template evaluate<N>(loaded[i], offsets[i], 0, N, values);
+        JAX_OPS_UNROLL
+        for (int e = 0; e < kSums * N; ++e) totals[e] += values[e];
+      }
+    }
+
+    sum_rows(totals, row, rows, columns);
+    if (row != 0 || output >= plan.outputs) return;
+    const int64_t index = split * plan.outputs + output;
+    JAX_OPS_UNROLL
+    for (int s = 0; s < kSums; ++s) {
+      const Sums& to = sums.of[s];
+      if (!to.data) continue;
+      if (kIsHalf<T> && to.type != Type::kF32) {
+        Pack<T, N>::of(totals + s * N).store(static_cast<T*>(to.data) + index);
+      } else {
+        Pack<Acc, N>::of(totals + s * N).store(static_cast<Acc*>(to.data) + index);
+      }
+    }
+  }
+};
+
+}  // namespace jax_ops::reduce

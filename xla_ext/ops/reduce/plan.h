@@ -1,0 +1,48 @@
+// How to sum an array over any set of its axes.
+#pragma once
+
+#include "base/layout.h"
+#include "ops/reduce/partials.h"
+
+namespace jax_ops::reduce {
+
+inline constexpr int kMaxRowThreads = 1024, kColumnThreads = 256;
+
+// Loads that a thread has in flight.
+inline constexpr int kBatch = 4, kScalarBatch = 8;
+
+enum class Variant {
+  kRows,           // the innermost axis is summed, and its rows are whole vectors
+  kRaggedRows,     // likewise, but rows begin anywhere in a vector
+  kColumns,        // the innermost axis is kept, and is whole vectors
+  kScalarColumns,  // everything else
+};
+
+// A "term" is one load of one thread: a vector, or an element in kScalarColumns.
+struct Plan {
+  Variant variant;
+  device::Grid grid;
+  int64_t parts;    // partial sums of each result
+  int64_t outputs;  // sums that the kernel makes; a multiple of the result's size
+  int64_t elements;
+  int64_t terms, terms_per_split;
+  SmallDivider splits;  // blocks that share a sum
+  SmallDivider team;    // rows: the threads of one sum; columns: the threads across outputs
+  int64_t row_length;   // rows only
+  Divider row_terms;    // rows only: vectors that a row can touch
+  bool one_row;         // rows only: no outer axis is summed
+  Layout kept;          // output index -> offset
+  Layout summed;        // index on the summed axes -> offset; rows leave the innermost out
+};
+
+// `results` arrays of shape `to` are made at once. `from` must not be empty.
+Plan make_plan(Shape from, Shape to, Type type, int element_bytes, int results,
+               int64_t workspace_bytes);
+
+// Enough for any plan that sums `elements` into `outputs`, and never over kMaxWorkspaceBytes.
+inline constexpr int64_t kMaxWorkspaceBytes = 8 << 20;
+int64_t workspace_bytes(int64_t elements, int64_t outputs, int results, bool f64);
+
+void launch(device::Stream stream, const Plan& plan, Type type, const void* x, const SumPair& sums);
+
+}  // namespace jax_ops::reduce

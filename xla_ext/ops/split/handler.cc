@@ -1,0 +1,23 @@
+#include "ops/split/buffers.h"
+
+namespace jax_ops::split {
+namespace {
+
+void copy(const Call& call, Direction direction) {
+  const Cut cut = read_cut(call, direction);
+  char* column = cut.whole;
+  for (std::span<const Part> rest = cut.parts; !rest.empty();) {
+    const auto parts = rest.first(least<size_t>(rest.size(), kManyParts));
+    const Plan plan = make_plan(column, cut.rows, cut.row_bytes, parts);
+    launch(call.stream, direction, plan, parts);
+    column += plan.width * plan.word_bytes;
+    rest = rest.subspan(parts.size());
+  }
+}
+
+}  // namespace
+
+void handle_split(const Call& call) { copy(call, Direction::kSplit); }
+void handle_join(const Call& call) { copy(call, Direction::kJoin); }
+
+}  // namespace jax_ops::split

@@ -1,0 +1,57 @@
+#include "ops/split/plan.h"
+
+#include <numeric>
+
+namespace jax_ops::split {
+namespace {
+
+constexpr int64_t kWideLanes = 256;
+constexpr int64_t kNarrowLanes = 32;
+constexpr int64_t kTileBytes = 16384;
+constexpr int64_t kTileRowBytes = 256;
+
+// Narrow parts get a taller tile, since only their next rows are adjacent in memory.
+void tile_direct(Plan& plan, int64_t usual_width) {
+  const int64_t across = clamped(ceil_pow2(usual_width), kNarrowLanes, kWideLanes);
+  const int64_t down = ceil_pow2(ceil_div(plan.rows, kRowsPerThread));
+  plan.tile_columns = least(most(across, kThreads / down), ceil_pow2(plan.width));
+  plan.tile_rows = kThreads / plan.tile_columns * kRowsPerThread;
+}
+
+void tile_staged(Plan& plan, int64_t usual_width) {
+  const int64_t words = kTileBytes / plan.word_bytes;
+  const int64_t across = most(least(4 * usual_width, words), kTileRowBytes / plan.word_bytes);
+  plan.tile_columns = ceil_div(plan.width, ceil_div(plan.width, most(across, words / plan.rows)));
+  plan.tile_rows = least(words / plan.tile_columns, plan.rows);
+  plan.tile_pitch = plan.tile_columns | 1;  // odd, so that a column spreads over the banks
+  plan.grid.shared_bytes = plan.tile_rows * plan.tile_pitch * plan.word_bytes;
+}
+
+}  // namespace
+
+Plan make_plan(char* whole, int64_t rows, int64_t row_bytes, std::span<const Part> parts) {
+  int64_t word = std::gcd<int64_t>(kVectorBytes, reinterpret_cast<uintptr_t>(whole) % kVectorBytes);
+  word = std::gcd(word, row_bytes);
+  int64_t bytes = 0;
+  Plan plan{};
+  plan.even = true;
+  for (const Part& part : parts) {
+    word = std::gcd(word, part.row_bytes);
+    bytes += part.row_bytes;
+    plan.even &= part.row_bytes == parts[0].row_bytes;
+  }
+  plan.word_bytes = word;
+  plan.whole = whole;
+  plan.rows = rows;
+  plan.pitch = row_bytes / word;
+  plan.width = bytes / word;
+  plan.part_width = Divider(parts[0].row_bytes / word);
+  (word == kVectorBytes ? tile_direct : tile_staged)(plan, plan.width / parts.size());
+  const int64_t column_tiles = ceil_div(plan.width, plan.tile_columns);
+  plan.column_tiles = SmallDivider(least<int64_t>(column_tiles, INT32_MAX));
+  plan.grid.blocks = column_tiles * ceil_div(rows, plan.tile_rows);
+  plan.grid.threads = kThreads;
+  return plan;
+}
+
+}  // namespace jax_ops::split

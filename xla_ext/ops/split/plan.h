@@ -1,0 +1,44 @@
+// The whole array is rows of bytes, and each part is a range of its columns.
+#pragma once
+
+#include <span>
+
+#include "base/integer.h"
+#include "device/runtime.h"
+
+namespace jax_ops::split {
+
+inline constexpr int kThreads = 256;
+inline constexpr int kRowsPerThread = 4;
+
+// A launch carries its table of parts by value, in at most 32,764 bytes of kernel parameters.
+// The small table keeps ordinary launches cheap.
+inline constexpr int kFewParts = 64, kManyParts = 2048;
+
+enum class Direction { kSplit, kJoin };
+
+// A null part joins as zeros.
+struct Part {
+  char* data;
+  int64_t row_bytes;
+};
+
+// One launch: some adjacent, non-empty parts. Widths are in words.
+struct Plan {
+  device::Grid grid;
+  int word_bytes;  // the widest that divides every part's rows; 16 picks the direct kernel
+  char* whole;     // at the first part's column
+  int64_t rows, pitch, width;
+  bool even;
+  Divider part_width;  // if even
+  int tile_rows, tile_columns;
+  SmallDivider column_tiles;
+  int tile_pitch;  // in shared memory
+};
+
+Plan make_plan(char* whole, int64_t rows, int64_t row_bytes, std::span<const Part> parts);
+
+void launch(device::Stream stream, Direction direction, const Plan& plan,
+            std::span<const Part> parts);
+
+}  // namespace jax_ops::split

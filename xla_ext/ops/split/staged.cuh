@@ -1,0 +1,98 @@
+#pragma once
+
+#include "ops/split/table.cuh"
+
+namespace jax_ops::split {
+
+// For narrow and unaligned parts. A tile passes through shared memory word by word, so that both
+// sides of the copy can use aligned vectors in global memory.
+template <typename Word, int kCapacity>
+struct Staged {
+  static constexpr int kThreads = split::kThreads, kMinBlocks = 6;
+  static constexpr int kVector = kVectorOf<Word>;
+  static constexpr int kThreadBits = ceil_log2(kThreads);
+  using Vector = Pack<Word, kVector>;
+
+  Plan plan;
+  Direction direction;
+  Table<kCapacity> table;
+
+  // A rectangle of a global array and its place in the tile.
+  struct Piece {
+    Word* data;  // null reads as zeros
+    int64_t pitch;
+    int rows, width;
+    Word* tile;
+  };
+
+  template <bool kIntoTile>
+  JAX_OPS_DEVICE void move(const Piece& piece, unsigned lane, int team) const {
+    // A piece as wide as its array is one run, however narrow that is.
+    const bool joined = piece.pitch == piece.width;
+    const int length = joined ? piece.rows * piece.width : piece.width;
+    const unsigned per_run = (length + 2 * kVector - 2) / kVector;
+    const unsigned vectors = joined ? per_run : per_run * piece.rows;
+    JAX_OPS_ROLLED
+    for (unsigned i = lane; i < vectors; i += team) {
+      int row = joined ? 0 : i / per_run;
+      Word* run = piece.data ? piece.data + row * piece.pitch : nullptr;
+      const int at =
+          (i - row * per_run) * kVector - reinterpret_cast<uintptr_t>(run) / sizeof(Word) % kVector;
+      const int first = most(-at, 0), last = length - at;
+      if (last <= 0) continue;
+      int column = at + first;
+      if (joined) {
+        row = unsigned(column) / piece.width;
+        column -= row * piece.width;
+      }
+      Word* cell = piece.tile + row * plan.tile_pitch + column;
+      Vector vector{};
+      if (kIntoTile && run) vector = Vector::load(run + at, first, last);
+      JAX_OPS_UNROLL
+      for (int e = 0; e < kVector; ++e) {
+        if (e < first || e >= last) continue;
+        if constexpr (kIntoTile) {
+          *cell = static_cast<Word>(vector.bits(e));
+        } else {
+          vector.set_bits(e, *cell);
+        }
+        ++cell;
+        if (++column == piece.width) column = 0, cell += plan.tile_pitch - piece.width;
+      }
+      if constexpr (!kIntoTile) vector.store(run + at, first, last);
+    }
+  }
+
+  // Moves the tile from or to the whole array, or the parts, which teams of threads share out.
+  template <bool kIntoTile>
+  JAX_OPS_DEVICE void exchange(bool with_parts) const {
+    const auto [down, across] = plan.column_tiles.divide(device::block_index());
+    const int64_t top = int64_t{down} * plan.tile_rows, left = int64_t{across} * plan.tile_columns;
+    const int64_t right = least(left + plan.tile_columns, plan.width);
+    const int rows = least<int64_t>(plan.tile_rows, plan.rows - top);
+    const int first = with_parts ? table.part_at(plan, left) : 0;
+    const int count = with_parts ? table.part_at(plan, right - 1) - first + 1 : 1;
+    // A team gets about four pieces.
+    int team_bits = kThreadBits;
+    while (team_bits > 2 && (count << team_bits) > 4 * kThreads) --team_bits;
+    JAX_OPS_ROLLED
+    for (int i = device::thread_index() >> team_bits; i < count; i += kThreads >> team_bits) {
+      const auto array = with_parts ? table.entry(plan, first + i)
+                                    : typename Table<kCapacity>::Entry{plan.whole, 0, plan.pitch};
+      const int64_t begin = most(array.start, left), end = least(array.start + array.width, right);
+      Word* data = reinterpret_cast<Word*>(array.data);
+      if (data) data += top * array.width + (begin - array.start);
+      const Piece piece{data, array.width, rows, static_cast<int>(end - begin),
+                        device::shared<Word>() + (begin - left)};
+      move<kIntoTile>(piece, device::thread_index() & ((1 << team_bits) - 1), 1 << team_bits);
+    }
+  }
+
+  JAX_OPS_DEVICE void operator()() const {
+    exchange<true>(direction == Direction::kJoin);
+    device::sync_block();
+    exchange<false>(direction == Direction::kSplit);
+  }
+};
+
+}  // namespace jax_ops::split
