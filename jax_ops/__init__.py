@@ -1,0 +1,21 @@
+"""Hand-written CUDA kernels for JAX."""
+
+from jax_ops._clip import clip
+from jax_ops._conv.causal import causal_conv1d
+from jax_ops._conv.conv1d import conv1d
+from jax_ops._core.extension import export_checks
+from jax_ops._expand import expand_as
+from jax_ops._random.dropout import dropout
+from jax_ops._random.uniform import uniform
+from jax_ops._split import split
+
+__all__ = [
+    "causal_conv1d",
+    "clip",
+    "conv1d",
+    "dropout",
+    "expand_as",
+    "export_checks",
+    "split",
+    "uniform",
+]

@@ -1,0 +1,128 @@
+"""The depthwise kernels. Their operands are (x, weight [O, K], bias?, state?, taps?)."""
+
+import dataclasses
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jax_ops._conv import plain
+from jax_ops._conv.geometry import Activation, Geometry
+from jax_ops._core.call import fill, present
+from jax_ops._core.extension import native
+from jax_ops._core.kernel import Arrays, Axes, Kernel, Result, Run, Signature, Struct, accumulator
+from jax_ops._core.lowering import bounded
+
+
+@dataclasses.dataclass(frozen=True)
+class _Depthwise(Kernel):
+    operator = "conv1d"
+
+    geometry: Geometry
+    activation: Activation
+
+    def labels(self) -> list[Axes]:
+        signal = self.geometry.ordered(0, "channel", None)
+        return [signal, ("channel", None), ("channel",), signal, (0, None)]
+
+    def attributes(self, *operands: Struct | None) -> dict[str, Any]:
+        return self.geometry.attributes(self.activation)
+
+    def convolve(self, *operands: Any) -> jax.Array:
+        """The output, unrounded."""
+        x, weight, bias, state = (
+            None if a is None else a.astype(accumulator(a.dtype)) for a in operands[:4]
+        )
+        assert x is not None and weight is not None
+        geometry, taps = self.geometry, operands[4]
+        shape = geometry.out_shape(x.shape, *weight.shape)
+        if state is not None:
+            x = jnp.concatenate([state, x], geometry.length_axis)
+            geometry = geometry._replace(low=0)
+
+        def slices(x: jax.Array, weight: jax.Array) -> jax.Array:
+            return plain.shifted_slices(x, weight, geometry, taps)
+
+        def library(x: jax.Array, weight: jax.Array) -> jax.Array:
+            groups = x.shape[geometry.channel_axis]
+            return plain.height_one(x, weight[:, None], geometry, groups, lax.Precision.HIGHEST)
+
+        if 0 in shape or 0 in x.shape:
+            y = jnp.zeros_like(x, shape=shape)
+        elif taps is not None:
+            y = slices(x, weight)
+        else:
+            y = lax.platform_dependent(x, weight, cuda=library, rocm=library, default=slices)
+        return self.activation.apply(y if bias is None else y + geometry.per_channel(bias))
+
+
+@dataclasses.dataclass(frozen=True)
+class Depthwise(_Depthwise):
+    target = "jax_ops_depthwise_v1"
+
+    # For a causal convolution of one position: also give the state that follows it.
+    step: bool = False
+
+    def signature(self, x: Struct, weight: Struct, bias: Any, state: Any, taps: Any) -> Signature:
+        labels = self.labels()
+        y = Result(self.geometry.out_shape(x.shape, *weight.shape), x.dtype, labels[0])
+        return Signature(labels, [y, Result(*state, labels[0]) if self.step else None])
+
+    def plain(self, x: jax.Array, weight: jax.Array, bias: Any, state: Any, taps: Any) -> Arrays:
+        axis, following = self.geometry.length_axis, None
+        if self.step:
+            following = lax.slice_in_dim(jnp.concatenate([state, x], axis), 1, None, 1, axis)
+        return [self.convolve(x, weight, bias, state, taps), following]
+
+    def backward(self, run: Run, saved: Arrays, cotangents: Arrays, wanted: Arrays) -> Arrays:
+        dy, dfollowing = cotangents
+        gradients: list[Any] = [None] * 4
+        if dy is not None:
+            which = tuple(x is not None for x in wanted[:4])
+            gradients = list(
+                run(DepthwiseBackward(self.geometry, self.activation, which), *saved, dy)
+            )
+        if dfollowing is not None:
+            axis, kept = self.geometry.length_axis, self.geometry.low
+            moved = lax.split(plain.pad_length(dfollowing, axis, 1, 0), (kept, 1), axis)
+            for slot, extra in zip((3, 0), moved, strict=True):
+                gradients[slot] = extra if gradients[slot] is None else gradients[slot] + extra
+        return [*gradients, None]
+
+
+@dataclasses.dataclass(frozen=True)
+class DepthwiseBackward(_Depthwise):
+    """Takes dy as one more operand."""
+
+    target = "jax_ops_depthwise_backward_v1"
+
+    wanted: tuple[bool, ...]  # of x, weight, bias and state
+
+    def signature(self, *operands: Any) -> Signature:
+        labels = self.labels()
+        results = [
+            Result(*operands[slot], labels[slot], summed=slot in (1, 2)) if wanted else None
+            for slot, wanted in enumerate(self.wanted)
+        ]
+        return Signature([*labels, labels[0]], results)
+
+    def plain(self, *operands: Any) -> Arrays:
+        *inputs, taps, dy = operands
+
+        def of_wanted(*values: jax.Array) -> jax.Array:
+            pairs = zip(fill(self.wanted, values), inputs, strict=True)
+            return self.convolve(*(old if new is None else new for new, old in pairs), taps)
+
+        wide = accumulator(dy.dtype)
+        chosen = [x.astype(wide) for x, wanted in zip(inputs, self.wanted, strict=True) if wanted]
+        return fill(self.wanted, jax.vjp(of_wanted, *chosen)[1](dy.astype(wide)))
+
+    def workspace(self, groups: int, *operands: Any) -> int:
+        x, dy = operands[0], operands[-1]
+        sums = present(operands[slot] if self.wanted[slot] else None for slot in (1, 2))
+        length = max(bounded(signal.shape[self.geometry.length_axis]) for signal in (x, dy))
+        positions = min(bounded(x.shape[0]) * length, 1 << 62)
+        count = sum(math.prod(parameter.shape) for parameter in sums)
+        return native.depthwise_workspace(positions, groups * count, x.dtype.itemsize == 8)

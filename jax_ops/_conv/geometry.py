@@ -1,0 +1,73 @@
+"""The static description of a convolution, shared by all its kernels."""
+
+from collections.abc import Hashable
+from typing import Any, NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+
+from jax_ops._core.kernel import Shape
+
+_T = TypeVar("_T", bound=Hashable)
+
+# In the order of the handlers' `activation` attribute.
+ACTIVATIONS = (None, "silu", "relu", "gelu", "gelu_tanh", "leaky_relu")
+
+
+class Activation(NamedTuple):
+    name: str | None = None
+    slope: float = 0.0
+
+    def apply(self, x: jax.Array) -> jax.Array:
+        match self.name:
+            case "silu":
+                return jax.nn.silu(x)
+            case "relu":
+                return jax.nn.relu(x)
+            case "gelu" | "gelu_tanh":
+                return jax.nn.gelu(x, approximate=self.name == "gelu_tanh")
+            case "leaky_relu":
+                return jnp.where(x >= 0, x, self.slope * x)
+        return x
+
+
+class Geometry(NamedTuple):
+    """Output `t` reads inputs `t * stride - low + k * dilation`."""
+
+    stride: int
+    dilation: int
+    low: int
+    high: int
+    channels_last: bool
+
+    @property
+    def length_axis(self) -> int:
+        return 1 if self.channels_last else 2
+
+    @property
+    def channel_axis(self) -> int:
+        return 2 if self.channels_last else 1
+
+    def ordered(self, batch: _T, channels: _T, length: _T) -> tuple[_T, _T, _T]:
+        return (batch, length, channels) if self.channels_last else (batch, channels, length)
+
+    def out_length(self, length: int, width: int) -> int:
+        room = length + self.low + self.high - (width - 1) * self.dilation - 1
+        return max(room // self.stride + 1, 0)
+
+    def out_shape(self, x: Shape, out_channels: int, width: int) -> Shape:
+        return self.ordered(x[0], out_channels, self.out_length(x[self.length_axis], width))
+
+    def per_channel(self, values: jax.Array) -> jax.Array:
+        """One value for each channel, shaped to broadcast against a signal."""
+        return jax.lax.expand_dims(values, (0, self.length_axis))
+
+    def attributes(self, activation: Activation) -> dict[str, Any]:
+        return {
+            "stride": self.stride,
+            "dilation": self.dilation,
+            "pad": self.low,
+            "channels_last": self.channels_last,
+            "activation": ACTIVATIONS.index(activation.name),
+            "slope": activation.slope,
+        }
