@@ -1,0 +1,277 @@
+"""For each operator, one function that compares its value and gradients with the reference."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import jax_ops
+from tests import reference
+from tests.support import (
+    F32,
+    F64,
+    FLOATS,
+    allowing,
+    assert_close,
+    assert_exact,
+    integers,
+    normal,
+    value_and_gradients,
+    wide,
+)
+
+
+def expand_as(shape, target, dtype=F32, implementation="cuda"):
+    function = lambda x: jax_ops.expand_as(x, target, implementation=implementation)
+    with allowing(dtype):
+        x = integers(0, shape, dtype, 100)
+        if dtype in FLOATS:
+            dy = integers(1, target, dtype)
+            y, (dx,) = value_and_gradients(function, [x], dy)
+            assert_exact(dx, reference.sum_to(dy, shape), dtype)
+        else:
+            y = jax.jit(function)(x)
+    np.testing.assert_array_equal(np.asarray(y), np.broadcast_to(x, target), strict=True)
+
+
+def conv1d(
+    batch,
+    channels,
+    length,
+    width,
+    *,
+    outs=None,
+    groups=None,
+    dtype=F32,
+    parameter_dtype=None,
+    bias=True,
+    activation=None,
+    padding=(0, 0),
+    data_format="NCL",
+    implementation="cuda",
+    precision=None,
+    **options,
+):
+    """Depthwise unless `groups` says otherwise. With no smooth activation, every sum is exact."""
+    outs, groups = outs or channels, groups or channels
+    exact = activation in (None, "relu") and options.get("padding_mode", "zeros") == "zeros"
+    draw, parameter_dtype = integers if exact else normal, parameter_dtype or dtype
+    shape = (batch, length, channels) if data_format == "NLC" else (batch, channels, length)
+    x, w = draw(0, shape, dtype), draw(1, (outs, channels // groups, width), parameter_dtype)
+    if not exact:
+        w = (w / np.sqrt(w[0].size)).astype(parameter_dtype)
+    inputs = [x, w, draw(2, (outs,), parameter_dtype)] if bias else [x, w]
+    options = dict(options, padding=padding, groups=groups, data_format=data_format)
+    expected, pull_back = reference.conv1d(*inputs, activation_name=activation, **options)
+    dy = draw(3, expected.shape, dtype)
+    function = functools.partial(
+        jax_ops.conv1d,
+        activation=activation,
+        implementation=implementation,
+        precision=precision,
+        **options,
+    )
+    with allowing(dtype):
+        y, gradients = value_and_gradients(function, inputs, dy)
+
+    # Tensor cores round their operands, and the gradient of jnp.pad adds rounded values.
+    rounded = groups != channels or outs > channels == 1 or "padding_mode" in options
+    operand_error = 0.0
+    if rounded and dtype != F64 and (dtype != F32 or precision != "highest"):
+        operand_error = 2 * max(float(jnp.finfo(dtype).eps), 2.0**-10)
+    compare = (
+        assert_exact if exact else functools.partial(assert_close, operand_error=operand_error)
+    )
+    compare(y, expected, dtype)
+    for gradient, wanted, operand in zip(gradients, pull_back(dy), inputs, strict=False):
+        compare(gradient, wanted, operand.dtype)
+
+
+def clip(shape, low, high, dtype=F32, implementation="cuda"):
+    """A bound is None, a number, or the shape of an array. Whole numbers make many ties."""
+    given = [
+        integers(seed, spec, dtype) if isinstance(spec, tuple) else spec
+        for seed, spec in enumerate((shape, low, high))
+    ]
+    slots = [slot for slot, value in enumerate(given) if isinstance(value, np.ndarray)]
+
+    def function(*arrays):
+        replaced = dict(zip(slots, arrays, strict=True))
+        return jax_ops.clip(
+            *(replaced.get(i, v) for i, v in enumerate(given)), implementation=implementation
+        )
+
+    arrays = [given[slot] for slot in slots]
+    dy = integers(3, np.broadcast_shapes(*(a.shape for a in arrays)), dtype)
+    expected, gradients = reference.clip(*given, dy)
+    with allowing(dtype):
+        if dtype in FLOATS:
+            y, actual = value_and_gradients(function, arrays, dy)
+            for slot, gradient in zip(slots, actual, strict=True):
+                assert_exact(gradient, reference.sum_to(gradients[slot], given[slot].shape), dtype)
+        else:
+            y = jax.jit(function)(*arrays)
+    assert (y.shape, y.dtype) == (expected.shape, dtype)
+    np.testing.assert_array_equal(wide(y), expected)
+
+
+def split(shape, sections, axis=0, dtype=F32, implementation="cuda"):
+    sizes = [shape[axis] // sections] * sections if isinstance(sections, int) else list(sections)
+    sizes = [shape[axis] - sum(sizes) - 1 if size == -1 else size for size in sizes]
+    cut = lambda array: np.split(array, np.cumsum(sizes)[:-1], axis)
+    function = lambda x: jax_ops.split(x, sections, axis, implementation=implementation)
+    with allowing(dtype):
+        x = integers(0, shape, dtype, 100)
+        if dtype in FLOATS:
+            dy = integers(1, shape, dtype, 100)
+            parts, (dx,) = value_and_gradients(function, [x], cut(dy))
+            assert_exact(dx, dy, dtype)
+        else:
+            parts = jax.jit(function)(x)
+    assert isinstance(parts, list)
+    for part, expected in zip(parts, cut(x), strict=True):
+        np.testing.assert_array_equal(np.asarray(part), expected, strict=True)
+
+
+def uniform(shape, dtype=F32, bound_shape=None, implementation="cuda", key=None):
+    """On [0, 1), or between arrays of `bound_shape`."""
+    key = jax.random.key(7) if key is None else key
+    unit = reference.unit_draws(np.asarray(jax.random.key_data(key)), shape, dtype)
+    function = functools.partial(jax_ops.uniform, key, shape, dtype, implementation=implementation)
+    with allowing(dtype):
+        if bound_shape is None:
+            return assert_exact(function(), reference.round_down(unit, dtype), dtype)
+        low = integers(0, bound_shape, dtype)
+        high = (low + integers(1, bound_shape, dtype) + 4).astype(dtype)
+        dy = integers(2, shape, dtype)
+        y, (dlow, dhigh) = value_and_gradients(function, [low, high], dy)
+    low, high, dy = wide(low), wide(high), wide(dy)
+    assert y.dtype == dtype and ((low <= wide(y)) & (wide(y) < high)).all()
+    step = float(jnp.finfo(dtype).eps) * np.maximum(abs(low), abs(high))
+    assert (abs(wide(y) - (low + unit * (high - low))) <= 2 * step).all()
+    unit = reference.round_down(unit, dtype)
+    assert_close(dlow, reference.sum_to(dy * (1 - unit), bound_shape), dtype)
+    assert_close(dhigh, reference.sum_to(dy * unit, bound_shape), dtype)
+
+
+def dropout(
+    shape, rate=0.25, dtype=F32, residual_dtype=None, shared=(), traced=False, implementation="cuda"
+):
+    key, out_dtype = jax.random.key(11), residual_dtype or dtype
+    mask = reference.dropout_mask(np.asarray(jax.random.key_data(key)), shape, rate, shared)
+    x, dy = normal(0, shape, dtype), normal(1, shape, out_dtype)
+    residual = None if residual_dtype is None else normal(2, shape, residual_dtype)
+
+    @jax.jit
+    def run(x, residual, dy, traced_rate):
+        function = lambda x, residual: jax_ops.dropout(
+            key,
+            x,
+            traced_rate if traced else rate,
+            broadcast_dims=shared,
+            residual=residual,
+            return_mask=True,
+            implementation=implementation,
+        )
+        y, pull_back, kept = jax.vjp(function, x, residual, has_aux=True)
+        return y, kept, *pull_back(dy)
+
+    with allowing(dtype):
+        y, kept, dx, dresidual = run(x, residual, dy, rate)
+    np.testing.assert_array_equal(np.asarray(kept), mask, strict=True)
+    scaled = lambda a: np.where(mask, wide(a) / (1 - rate if rate < 1 else 1), 0)
+    assert_close(y, np.asarray(scaled(x) + (0 if residual is None else wide(residual))), out_dtype)
+    assert_close(dx, scaled(dy), dtype)
+    if residual is not None:
+        assert_exact(dresidual, dy, out_dtype)
+
+
+def _causal_reference(x, w, b, state, ids, initial_ids, lengths, dilation, activation, dy, dfinal):
+    """Channels first. Each document is convolved on its own, after the state if it continues it."""
+    kept, length = state.shape[2], x.shape[2]
+    whole = np.concatenate([wide(state), wide(x)], 2)
+    y, final, dwhole = np.zeros(x.shape), np.zeros(state.shape), np.zeros(whole.shape)
+    dw, db = np.zeros(w.shape), np.zeros(b.shape)
+    for row in range(len(x)):
+        starts = [t for t in range(length) if t == 0 or ids[row, t] != ids[row, t - 1]]
+        visible = 0  # where the document that holds the row's last position begins, in `whole`
+        for start, end in zip(starts, [*starts[1:], length], strict=False):
+            first = 0 if start == 0 and initial_ids[row] == ids[row, 0] else kept + start
+            span = np.s_[row : row + 1, :, first : kept + end]
+            out, pull_back = reference.conv1d(
+                whole[span],
+                w[:, None],
+                b,
+                padding=(first - start, 0),
+                dilation=dilation,
+                groups=len(w),
+                activation_name=activation,
+            )
+            y[row, :, start:end] = out[0]
+            gradients = pull_back(dy[row : row + 1, :, start:end])
+            dwhole[span] += gradients[0]
+            dw, db = dw + gradients[1][:, 0], db + gradients[2]
+            visible = first if start < lengths[row] else visible
+        window = np.arange(lengths[row], lengths[row] + kept)
+        final[row] = np.where(window >= visible, whole[row][:, window], 0)
+        dwhole[row][:, window] += np.where(window >= visible, wide(dfinal[row]), 0)
+    return y, final, dwhole[..., kept:], dw, db, dwhole[..., :kept]
+
+
+def causal_conv1d(
+    batch,
+    channels,
+    length,
+    width,
+    *,
+    dilation=1,
+    dtype=F32,
+    data_format="NCL",
+    segments=False,
+    state=True,
+    ragged=False,
+    activation=None,
+    implementation="cuda",
+):
+    rng, kept = np.random.default_rng(length), (width - 1) * dilation
+    draw = integers if activation is None else normal
+    x, dy = (draw(seed, (batch, channels, length), dtype) for seed in (0, 1))
+    before, dfinal = (draw(seed, (batch, channels, kept), dtype) for seed in (2, 3))
+    w, b = draw(4, (channels, width), dtype), draw(5, (channels,), dtype)
+    # Ids come back, so equal ids alone do not make a document.
+    ids = np.cumsum(rng.random((batch, length)) < segments / (kept + 3), 1, np.int32) % 2
+    initial_ids = np.arange(batch, dtype=np.int32) % 2 * segments
+    lengths = rng.integers(0, length + 1, batch, np.int32) if ragged else np.full(batch, length)
+    expected = _causal_reference(
+        x, w, b, before * state, ids, initial_ids, lengths, dilation, activation, dy, dfinal
+    )
+    turn = (lambda a: a.swapaxes(1, 2)) if data_format == "NLC" else (lambda a: a)
+
+    def function(x, w, b, before):
+        results = jax_ops.causal_conv1d(
+            turn(x),
+            w,
+            b,
+            dilation=dilation,
+            activation=activation,
+            data_format=data_format,
+            initial_state=turn(before) if state else None,
+            segment_ids=ids if segments else None,
+            initial_segment_ids=initial_ids if segments and state else None,
+            lengths=lengths if ragged else None,
+            return_state=True,
+            implementation=implementation,
+        )
+        return tuple(map(turn, results))
+
+    with allowing(dtype):
+        results, gradients = value_and_gradients(function, [x, w, b, before], (dy, dfinal))
+    actual = [*results, *gradients][: 6 if state else 5]
+    for index, (got, wanted) in enumerate(zip(actual, expected, strict=False)):
+        # The gradients of x and the state are two rounded terms: the output's and the final state's.
+        error = float(jnp.finfo(dtype).eps) if index in (2, 5) else 0.0
+        if activation is None and abs(wanted).max(initial=0) < 128:
+            assert_exact(got, wanted, dtype)
+        else:
+            assert_close(got, wanted, dtype, error)

@@ -1,0 +1,69 @@
+"""One suite for the plain path, the emulator and the GPU.
+
+`implementation="cuda"` runs the real kernels either way: on the GPU if JAX has one, and on the
+emulator if not.
+"""
+
+import os
+import zlib
+
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+
+import hypothesis
+import jax
+import pytest
+
+from tests import emulator
+
+jax.config.update("jax_num_cpu_devices", 8)
+jax.config.update("jax_numpy_rank_promotion", "raise")
+jax.config.update("jax_numpy_dtype_promotion", "strict")
+
+ON_GPU = jax.default_backend() == "gpu"
+
+hypothesis.settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    max_examples=int(os.environ.get("JAX_OPS_EXAMPLES", "40")),
+    suppress_health_check=list(hypothesis.HealthCheck),
+    phases=[hypothesis.Phase.explicit, hypothesis.Phase.generate],
+)
+hypothesis.settings.load_profile("seeded")
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("gpu") and not ON_GPU:
+            item.add_marker(pytest.mark.skip(reason="needs a GPU"))
+        if item.get_closest_marker("host") and ON_GPU:
+            item.add_marker(
+                pytest.mark.skip(reason="needs the emulator; run with JAX_PLATFORMS=cpu")
+            )
+
+
+@pytest.fixture(autouse=True)
+def _thread_order(request):
+    """Half of the tests run the emulator's threads from last to first."""
+    if not ON_GPU:
+        emulator.set_reversed(zlib.crc32(request.node.nodeid.encode()) % 2)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _release_programs():
+    """Thousands of live executables would exhaust the process's memory maps."""
+    yield
+    jax.clear_caches()
+
+
+# On a GPU, "auto" is the kernel again, but for the choice that dense convolutions make.
+@pytest.fixture(params=["cuda", "xla"] if ON_GPU else ["cuda", "auto", "xla"])
+def implementation(request):
+    return request.param
+
+
+@pytest.fixture
+def x64():
+    with jax.enable_x64():
+        yield

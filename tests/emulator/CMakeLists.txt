@@ -1,0 +1,24 @@
+# The product's kernels, plans and handlers, compiled for the host. This folder comes first on the
+# include path, so its device/ headers replace the CUDA ones.
+cmake_minimum_required(VERSION 3.26)
+project(emulator LANGUAGES CXX)
+
+option(SANITIZE "Build with AddressSanitizer" OFF)
+set(PRODUCT ${CMAKE_CURRENT_SOURCE_DIR}/../../xla_ext)
+include(${PRODUCT}/sources.cmake)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+add_library(emulator MODULE library.cc scheduler.cc ${PRODUCT}/ffi/bind.cc ${JAX_OPS_PLANS}
+                            ${JAX_OPS_HANDLERS} ${JAX_OPS_KERNELS})
+set_source_files_properties(${JAX_OPS_KERNELS} PROPERTIES LANGUAGE CXX)
+set_source_files_properties(scheduler.cc PROPERTIES COMPILE_OPTIONS "-fno-sanitize=all;-fcf-protection=none")
+target_include_directories(emulator PRIVATE . ${PRODUCT})
+target_include_directories(emulator SYSTEM PRIVATE ${FFI_INCLUDE})
+target_compile_options(emulator PRIVATE -O1 -fno-strict-aliasing)
+if(SANITIZE)
+  # The sanitizer does not know the fibers' stacks.
+  target_compile_options(emulator PRIVATE -g1 -fsanitize=address --param=asan-stack=0
+                                          --param=asan-instrumentation-with-call-threshold=0)
+  target_link_options(emulator PRIVATE -fsanitize=address)
+endif()

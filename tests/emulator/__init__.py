@@ -1,0 +1,66 @@
+"""Builds the host emulator and makes `implementation="cuda"` run on it."""
+
+import ctypes
+import fcntl
+import functools
+import os
+import pathlib
+import subprocess
+import sys
+
+import jax
+
+from jax_ops._core import extension
+
+SOURCE = pathlib.Path(__file__).parent
+SANITIZED = "libasan" in os.environ.get("LD_PRELOAD", "")
+
+
+def build(sanitized):
+    name = f"emulator-jax{jax.__version__}" + ("-asan" if sanitized else "")
+    folder = SOURCE.parents[1] / "build" / name
+    folder.mkdir(parents=True, exist_ok=True)
+    tools = os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]])
+    environment = {**os.environ, "PATH": tools, "LD_PRELOAD": ""}
+    configure = ["cmake", "-G", "Ninja", "-S", SOURCE, "-B", folder, f"-DSANITIZE={sanitized}"]
+    commands = [
+        [*configure, f"-DFFI_INCLUDE={jax.ffi.include_dir()}"],
+        ["cmake", "--build", folder, "--parallel", str(os.cpu_count())],
+    ]
+    with open(folder / "lock", "w") as lock:  # test workers start together
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        for command in commands[(folder / "build.ninja").exists() :]:
+            done = subprocess.run(command, env=environment, capture_output=True, text=True)
+            if done.returncode:
+                raise RuntimeError(f"the emulator did not build:\n{done.stdout}{done.stderr}")
+    return folder / "libemulator.so"
+
+
+@functools.cache
+def load():
+    library = ctypes.CDLL(str(build(SANITIZED)))
+    library.target_name.restype = library.kernel_name.restype = ctypes.c_char_p
+    library.target_entry.restype = ctypes.c_void_p
+    library.kernel_launches.restype = ctypes.c_int64
+    extension.emulate_on_cpu(
+        {
+            library.target_name(i).decode(): jax.ffi.pycapsule(
+                ctypes.CFUNCTYPE(None)(library.target_entry(i))
+            )
+            for i in range(library.target_count())
+        }
+    )
+    return library
+
+
+def launches():
+    """How often each kernel instantiation has run in this process."""
+    library = load()
+    return {
+        library.kernel_name(i).decode().replace("jax_ops::", ""): library.kernel_launches(i)
+        for i in range(library.kernel_count())
+    }
+
+
+def set_reversed(value):
+    load().set_reversed(value)

@@ -1,0 +1,30 @@
+// The host twin of xla_ext/device/launch.cuh.
+#pragma once
+
+#include <typeinfo>
+
+#include "base/error.h"
+#include "device/runtime.h"
+#include "scheduler.h"
+
+namespace jax_ops::device {
+
+// Every instantiation enrols when the library loads, so a test can see which never ran.
+template <typename Kernel>
+inline int64_t* const launch_count = emulator::enrol(typeid(Kernel).name());
+
+template <typename Kernel>
+void launch(Stream, Grid grid, const Kernel& kernel) {
+  static_assert(sizeof(Kernel) <= 32764, "the kernel's parameters are too large");
+  if (grid.blocks == 0) return;
+  require(0 < grid.blocks && grid.blocks <= INT32_MAX, "a grid of ", grid.blocks,
+          " blocks is too large");
+  if (grid.threads < 1 || grid.threads > Kernel::kThreads || grid.shared_bytes > kMaxSharedBytes) {
+    throw std::runtime_error("the launch exceeds the kernel's bounds");
+  }
+  emulator::run_grid(
+      grid, [](const void* self) { (*static_cast<const Kernel*>(self))(); }, &kernel,
+      launch_count<Kernel>);
+}
+
+}  // namespace jax_ops::device

@@ -1,0 +1,93 @@
+// What Python loads: the handlers as CPU targets, the launch counts, and the runtime's host twin.
+#include <cxxabi.h>
+
+#include <cfenv>
+#include <cmath>
+#include <deque>
+#include <memory>
+#include <string>
+
+#include "scheduler.h"
+#include "targets.h"
+
+namespace emulator {
+namespace {
+
+using jax_ops::Buffer;
+using jax_ops::Call;
+
+// Gives every buffer an allocation of exactly its size, which AddressSanitizer can fence. Results
+// start as NaN, so an element that no thread writes fails its comparison.
+template <jax_ops::Handler* kHandler>
+void fenced(const Call& original) {
+  Call& call = const_cast<Call&>(original);
+  std::deque<std::unique_ptr<char[]>> copies;
+  const std::vector<Buffer> results = call.results;
+  for (auto* buffers : {&call.operands, &call.results}) {
+    for (Buffer& buffer : *buffers) {
+      if (!buffer) continue;
+      char* copy = copies.emplace_back(new char[buffer.bytes()]).get();
+      std::memset(copy, 0xff, buffer.bytes());
+      if (buffers == &call.operands && buffer.bytes())
+        std::memcpy(copy, buffer.data, buffer.bytes());
+      buffer.data = copy;
+    }
+  }
+  kHandler(call);
+  for (size_t i = 0; i < results.size(); ++i) {
+    if (results[i].bytes()) std::memcpy(results[i].data, call.results[i].data, results[i].bytes());
+  }
+}
+
+struct Target {
+  const char* name;
+  jax_ops::Entry* entry;
+};
+
+#define TARGET(name, op, handler) \
+  {name, &jax_ops::entry<fenced<jax_ops::op::handler>, jax_ops::Side::kHost>},
+const Target kTargets[] = {JAX_OPS_DEVICE_TARGETS(TARGET)};
+
+std::deque<std::pair<std::string, int64_t>>& kernels() {
+  static std::deque<std::pair<std::string, int64_t>> all;
+  return all;
+}
+
+template <typename T>
+T rounded_down(T a, T b, T c) {
+  volatile T operand = a;  // keeps the arithmetic between the changes of mode
+  std::fesetround(FE_DOWNWARD);
+  volatile T result = std::fma(operand, b, c);
+  std::fesetround(FE_TONEAREST);
+  return result;
+}
+
+}  // namespace
+
+int64_t* enrol(const char* mangled_name) {
+  char* name = abi::__cxa_demangle(mangled_name, nullptr, nullptr, nullptr);
+  int64_t* count = &kernels().emplace_back(name, 0).second;
+  std::free(name);
+  return count;
+}
+
+float fma_down(float a, float b, float c) { return rounded_down(a, b, c); }
+double fma_down(double a, double b, double c) { return rounded_down(a, b, c); }
+
+#pragma GCC visibility push(default)
+extern "C" {
+int target_count() { return std::size(kTargets); }
+const char* target_name(int i) { return kTargets[i].name; }
+void* target_entry(int i) { return reinterpret_cast<void*>(kTargets[i].entry); }
+int kernel_count() { return kernels().size(); }
+const char* kernel_name(int i) { return kernels()[i].first.c_str(); }
+int64_t kernel_launches(int i) { return kernels()[i].second; }
+void set_reversed(int value) { reversed = value; }
+}
+#pragma GCC visibility pop
+
+}  // namespace emulator
+
+void jax_ops::device::fill_zero(Stream, void* data, int64_t bytes) {
+  if (bytes) std::memset(data, 0, bytes);
+}

@@ -1,0 +1,45 @@
+// Runs a CUDA grid on the host: blocks one after another, and one fiber for each thread.
+#pragma once
+
+#include <cstdint>
+#include <cstring>
+
+#include "device/runtime.h"
+
+namespace emulator {
+
+// The thread that is running. One launch runs at a time.
+struct Place {
+  int thread, threads, block;
+  void* shared;
+};
+extern Place place;
+
+void run_grid(jax_ops::device::Grid grid, void (*body)(const void*), const void* kernel,
+              int64_t* count);
+
+// Ends the launch with an error.
+[[noreturn]] void fault(const char* what);
+
+void block_barrier();
+
+// Publishes up to kMaxLaneBytes, waits for all 32 lanes, and returns theirs, in order.
+inline constexpr int kMaxLaneBytes = 64;
+const void* share_bytes(const void* mine, int bytes);
+
+template <typename T>
+const T* share_with_warp(const T& mine) {
+  static_assert(sizeof(T) <= kMaxLaneBytes);
+  return static_cast<const T*>(share_bytes(&mine, sizeof(T)));
+}
+
+// Whether threads and blocks take their turns from the last to the first. A missing barrier shows
+// in one order or the other.
+extern bool reversed;
+
+int64_t* enrol(const char* mangled_name);
+
+float fma_down(float a, float b, float c);
+double fma_down(double a, double b, double c);
+
+}  // namespace emulator

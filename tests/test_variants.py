@@ -1,0 +1,88 @@
+"""Cases that between them reach every kernel instantiation. compute-sanitizer runs this file."""
+
+import functools
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from tests import checks, emulator
+from tests.support import BF16, F16, F32, F64, FLOATS
+
+INTEGERS = [np.dtype(f"{sign}int{bits}") for sign in ("", "u") for bits in (8, 16, 32, 64)]
+# Rows, ragged rows, columns and scalar columns; the last two are split between blocks.
+SUMS = [((3, 1), (2, 3, 64)), ((5, 1), (5, 4099)), ((1, 16), (2500, 16)), ((1, 7), (1501, 7))]
+
+
+def cases():
+    case = functools.partial
+    yield case(checks.expand_as, (5, 1), (3, 5, 37), np.dtype(jnp.int8))
+    for dtype in INTEGERS:
+        yield case(checks.clip, (5, 37), (37,), 2, dtype)
+    for dtype in FLOATS:
+        for shape, target in SUMS:
+            yield case(checks.expand_as, shape, target, dtype)
+            yield case(checks.clip, target, shape, shape, dtype)
+        yield case(checks.clip, (9, 37), -1, (9, 37), dtype)
+        yield case(checks.uniform, (3, 101), dtype)
+        yield case(checks.uniform, (3, 101), dtype, (3, 1))
+        yield case(checks.dropout, (3, 101), dtype=dtype)
+        for data_format in ("NCL", "NLC"):
+            yield case(
+                checks.conv1d,
+                2,
+                3,
+                150,
+                10,
+                outs=6,
+                stride=3,
+                dilation=2,
+                padding=(7, 2),
+                dtype=dtype,
+                activation="silu",
+                data_format=data_format,
+            )
+        yield case(checks.causal_conv1d, 2, 5, 1, 4, dtype=dtype)
+    for dtype in (F16, BF16):
+        yield case(checks.dropout, (3, 101), dtype=dtype, residual_dtype=F32)
+    for dtype in (F16, BF16, F32):
+        conv = case(checks.conv1d, dtype=dtype, activation="silu")
+        for channels, width in [(12, 4), (6, 9), (5, 7), (6, 15), (5, 31)]:
+            yield case(conv, 3, channels, 301, width, padding=(width // 2, 1), data_format="NLC")
+        for padding in [(3, 0), (3, 3), (7, 7), (15, 15)]:
+            yield case(conv, 3, 2, 701, sum(padding) + 1, padding=padding)
+        yield case(conv, 3, 2, 700, 12, padding=(5, 6), stride=2)
+    for data_format in ("NCL", "NLC"):
+        for dilation in (1, 3):
+            yield case(
+                checks.causal_conv1d,
+                2,
+                8,
+                131,
+                4,
+                dilation=dilation,
+                segments=True,
+                data_format=data_format,
+            )
+    for parts in (3, 70):
+        yield case(checks.split, (9, 4 * parts), parts, 1)
+        for dtype in (np.dtype(np.uint8), BF16, F32, F64):
+            yield case(checks.split, (9, 3 * parts), parts, 1, dtype)
+
+
+CASES = list(cases())
+
+
+@pytest.mark.parametrize("case", CASES, ids=lambda case: case.func.__name__)
+def test_variant(case):
+    case()
+
+
+@pytest.mark.host
+def test_every_kernel_is_reached_in_both_thread_orders():
+    for backwards in (False, True):
+        emulator.set_reversed(backwards)
+        before = emulator.launches()
+        for case in CASES:
+            case()
+        assert [name for name, count in emulator.launches().items() if count == before[name]] == []
