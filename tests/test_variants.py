@@ -50,8 +50,11 @@ def cases():
         for channels, width in [(12, 4), (6, 9), (5, 7), (6, 15), (5, 31)]:
             yield case(conv, 3, channels, 301, width, padding=(width // 2, 1), data_format="NLC")
         for padding in [(3, 0), (3, 3), (7, 7), (15, 15)]:
-            yield case(conv, 3, 2, 701, sum(padding) + 1, padding=padding)
-        yield case(conv, 3, 2, 700, 12, padding=(5, 6), stride=2)
+            for length in (701, 704):
+                yield case(conv, 3, 2, length, sum(padding) + 1, padding=padding)
+        yield case(conv, 3, 2, 704, 12, padding=(5, 6), stride=2)
+        yield case(conv, 3, 2, 701, 3, padding=(16, 16), dilation=16)
+        yield case(checks.causal_conv1d, 2, 2, 304, 4, segments=True, dtype=dtype)
     for data_format in ("NCL", "NLC"):
         for dilation in (1, 3):
             yield case(

@@ -98,9 +98,76 @@ JAX_OPS_DEVICE void write(void* to, const uint32_t* words) {
   write_shared<kBytes>(to, words);
 }
 
-// Starts moving the line that holds `address` into L2.
-JAX_OPS_DEVICE void prefetch(const void* address) {
-  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+#define JAX_OPS_IF(operand, instruction) \
+  "{.reg .pred p; setp.ne.b32 p, %" #operand ", 0; @p " instruction ";}"
+
+// The same under a predicate. A read that is not made leaves `words` as they are.
+template <int kBytes>
+JAX_OPS_DEVICE void read_if(bool condition, const void* from, uint32_t* words) {
+  if constexpr (kBytes == 16) {
+    asm volatile(JAX_OPS_IF(4, "ld.global.nc.v4.b32 {%0, %1, %2, %3}, [%5]")
+                 : "+r"(words[0]), "+r"(words[1]), "+r"(words[2]), "+r"(words[3])
+                 : "r"(int{condition}), "l"(from));
+  } else if constexpr (kBytes == 8) {
+    asm volatile(JAX_OPS_IF(2, "ld.global.nc.v2.b32 {%0, %1}, [%3]")
+                 : "+r"(words[0]), "+r"(words[1])
+                 : "r"(int{condition}), "l"(from));
+  } else if constexpr (kBytes == 4) {
+    asm volatile(JAX_OPS_IF(1, "ld.global.nc.b32 %0, [%2]")
+                 : "+r"(words[0])
+                 : "r"(int{condition}), "l"(from));
+  } else if constexpr (kBytes == 2) {
+    asm volatile(JAX_OPS_IF(1, "ld.global.nc.u16 %0, [%2]")
+                 : "+r"(words[0])
+                 : "r"(int{condition}), "l"(from));
+  } else {
+    asm volatile(JAX_OPS_IF(1, "ld.global.nc.u8 %0, [%2]")
+                 : "+r"(words[0])
+                 : "r"(int{condition}), "l"(from));
+  }
+}
+
+template <int kBytes>
+JAX_OPS_DEVICE void write_if(bool condition, void* to, const uint32_t* words) {
+  if constexpr (kBytes == 16) {
+    asm volatile(JAX_OPS_IF(0, "st.global.v4.b32 [%1], {%2, %3, %4, %5}")::"r"(int{condition}),
+                 "l"(to), "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]));
+  } else if constexpr (kBytes == 8) {
+    asm volatile(JAX_OPS_IF(0, "st.global.v2.b32 [%1], {%2, %3}")::"r"(int{condition}), "l"(to),
+                 "r"(words[0]), "r"(words[1]));
+  } else if constexpr (kBytes == 4) {
+    asm volatile(JAX_OPS_IF(0, "st.global.b32 [%1], %2")::"r"(int{condition}), "l"(to),
+                 "r"(words[0]));
+  } else if constexpr (kBytes == 2) {
+    asm volatile(JAX_OPS_IF(0, "st.global.u16 [%1], %2")::"r"(int{condition}), "l"(to),
+                 "r"(words[0]));
+  } else {
+    asm volatile(JAX_OPS_IF(0, "st.global.u8 [%1], %2")::"r"(int{condition}), "l"(to),
+                 "r"(words[0]));
+  }
+}
+
+#undef JAX_OPS_IF
+
+// Hides how a value was made, so that the compiler keeps it instead of working it out again in
+// every round of a loop.
+template <typename T>
+JAX_OPS_DEVICE T* keep(T* pointer) {
+  asm volatile("" : "+l"(pointer));
+  return pointer;
+}
+
+JAX_OPS_DEVICE int keep(int value) {
+  asm volatile("" : "+r"(value));
+  return value;
+}
+
+// `bytes` further on. Chained through an unrolled loop, it stops the compiler from holding a 64-bit
+// offset in registers for each round.
+template <typename T>
+JAX_OPS_DEVICE T* advanced(T* pointer, int64_t bytes) {
+  asm volatile("add.s64 %0, %0, %1;" : "+l"(pointer) : "l"(bytes));
+  return pointer;
 }
 
 // Bits [shift, shift + 32) of the pair.

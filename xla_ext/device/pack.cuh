@@ -82,6 +82,14 @@ struct Pack {
     return pack;
   }
 
+  JAX_OPS_DEVICE bool all_equal(Bits value) const {
+    const Pack other = repeat(value);
+    uint32_t differences = 0;
+    JAX_OPS_UNROLL
+    for (int i = 0; i < kWords; ++i) differences |= words[i] ^ other.words[i];
+    return differences == 0;
+  }
+
   static JAX_OPS_DEVICE bool aligned(const T* address) {
     return reinterpret_cast<uintptr_t>(address) % kAccess == 0;
   }
@@ -102,6 +110,25 @@ struct Pack {
     }
   }
 
+  // Predicated, never a branch. A pack that is not loaded stays as it is.
+  JAX_OPS_DEVICE void load_if(bool condition, const T* from) {
+    JAX_OPS_UNROLL
+    for (int byte = 0; byte < kBytes; byte += kAccess) {
+      device::read_if<kAccess>(condition, reinterpret_cast<const char*>(from) + byte,
+                               words + byte / 4);
+    }
+  }
+
+  JAX_OPS_DEVICE void store_if(bool condition, T* to) const {
+    JAX_OPS_UNROLL
+    for (int byte = 0; byte < kBytes; byte += kAccess) {
+      device::write_if<kAccess>(condition, reinterpret_cast<char*>(to) + byte, words + byte / 4);
+    }
+  }
+
+  JAX_OPS_DEVICE void load_if(std::true_type, const T* from) { *this = load(from); }
+  JAX_OPS_DEVICE void store_if(std::true_type, T* to) const { store(to); }
+
   static JAX_OPS_DEVICE Pack load_shared(const T* from) {
     Pack pack;
     device::read_shared<kBytes>(from, pack.words);
@@ -115,7 +142,9 @@ struct Pack {
     Pack pack{};
     JAX_OPS_UNROLL
     for (int i = 0; i < N; ++i) {
-      if (first <= i && i < last) pack.set_bits(i, Pack<T, 1>::load(from + i).bits(0));
+      Pack<T, 1> one{};
+      one.load_if(first <= i && i < last, from + i);
+      pack.set_bits(i, sizeof(T) < 4 ? one.words[0] : one.bits(0));
     }
     return pack;
   }
@@ -123,7 +152,7 @@ struct Pack {
   JAX_OPS_DEVICE void store_each(T* to, int first, int last) const {
     JAX_OPS_UNROLL
     for (int i = 0; i < N; ++i) {
-      if (first <= i && i < last) Pack<T, 1>::repeat(bits(i)).store(to + i);
+      Pack<T, 1>::repeat(bits(i)).store_if(first <= i && i < last, to + i);
     }
   }
 
@@ -173,13 +202,19 @@ JAX_OPS_DEVICE void store_value(T* to, Value<T> value) {
   Pack<T, 1>::of(&value).store(to);
 }
 
-// For parameters, whose floating-point type is known only at run time. f64 mixes with nothing.
+// For parameters, whose floating-point type is known only at run time; f64 mixes with nothing.
+// With no branch on the type, several of these can be in flight at once.
 template <typename Acc>
 JAX_OPS_DEVICE Acc load_as(const void* data, Type type, int64_t index) {
-  if (sizeof(Acc) == 8 || type == Type::kF32)
+  if constexpr (sizeof(Acc) == 8) {
     return load_value(static_cast<const Acc*>(data) + index);
-  const uint32_t bits = Pack<f16, 1>::load(static_cast<const f16*>(data) + index).bits(0);
-  return type == Type::kF16 ? device::widen_f16(bits) : device::as_float(bits << 16);
+  } else {
+    const bool whole = type == Type::kF32;
+    const uint16_t* halves = static_cast<const uint16_t*>(data) + (index << whole);
+    const uint32_t low = whole ? load_value(halves) : 0, high = load_value(halves + whole);
+    const float if_f16 = device::widen_f16(high), otherwise = device::as_float(high << 16 | low);
+    return type == Type::kF16 ? if_f16 : otherwise;
+  }
 }
 
 template <typename Acc>

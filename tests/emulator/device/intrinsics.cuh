@@ -67,6 +67,16 @@ void write(void* to, const uint32_t* words) {
 }
 
 template <int kBytes>
+void read_if(bool condition, const void* from, uint32_t* words) {
+  if (condition) read<kBytes>(from, words);
+}
+
+template <int kBytes>
+void write_if(bool condition, void* to, const uint32_t* words) {
+  if (condition) write<kBytes>(to, words);
+}
+
+template <int kBytes>
 void read_shared(const void* from, uint32_t* words) {
   read<kBytes>(from, words);
 }
@@ -76,7 +86,15 @@ void write_shared(void* to, const uint32_t* words) {
   write<kBytes>(to, words);
 }
 
-inline void prefetch(const void*) {}
+template <typename T>
+T keep(T value) {
+  return value;
+}
+
+template <typename T>
+T* advanced(T* pointer, int64_t bytes) {
+  return reinterpret_cast<T*>(reinterpret_cast<uintptr_t>(pointer) + bytes);
+}
 
 inline uint32_t funnel_right(uint32_t low, uint32_t high, int shift) {
   return (uint64_t{high} << 32 | low) >> shift % 32;

@@ -18,7 +18,7 @@ struct Elementwise {
   JAX_OPS_DEVICE void operator()() const {
     const int64_t first = int64_t{device::block_index()} * kStep * kVectorsPerThread +
                           device::thread_index() * kVector;
-    typename Source::template Loaded<kVector> loaded[kVectorsPerThread];
+    typename Source::template Loaded<kVector> loaded[kVectorsPerThread] = {};
     JAX_OPS_UNROLL
     for (int i = 0; i < kVectorsPerThread; ++i) {
       const int count = pack_count<kVector>(elements - first - i * kStep);

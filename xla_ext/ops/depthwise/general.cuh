@@ -70,15 +70,17 @@ struct GeneralThread {
   template <int N>
   static JAX_OPS_DEVICE void gather(const Signal<const T>& signal, int64_t position, int64_t gap,
                                     int64_t length, Pack<T, 1> (&packs)[N]) {
-    const T* from = signal.at(position);
-    const int64_t step = gap * signal.step;
+    const T* from = device::keep(signal.at(position));
+    const int64_t step = gap * signal.step * int{sizeof(T)};
     if (position >= 0 && position + (N - 1) * gap < length) {
       JAX_OPS_UNROLL
-      for (int i = 0; i < N; ++i, from += step) packs[i] = Pack<T, 1>::load(from);
+      for (int i = 0; i < N; ++i, from = device::advanced(from, step))
+        packs[i] = Pack<T, 1>::load(from);
     } else {
       JAX_OPS_UNROLL
-      for (int i = 0; i < N; ++i, from += step, position += gap) {
-        packs[i] = uint64_t(position) < uint64_t(length) ? Pack<T, 1>::load(from) : Pack<T, 1>{};
+      for (int i = 0; i < N; ++i, from = device::advanced(from, step), position += gap) {
+        packs[i] = {};
+        packs[i].load_if(uint64_t(position) < uint64_t(length), from);
       }
     }
   }
@@ -132,8 +134,9 @@ struct GeneralThread {
                               const Acc (&values)[N]) const {
     T* to = signal.at(position);
     JAX_OPS_UNROLL
-    for (int i = 0; i < N; ++i, to += spacing * signal.step, position += spacing) {
-      if (uint64_t(position) < uint64_t(length)) store_value(to, values[i]);
+    for (int i = 0; i < N; ++i, to = device::advanced(to, spacing * signal.step * int{sizeof(T)}),
+             position += spacing) {
+      Pack<T, 1>::of(values + i).store_if(uint64_t(position) < uint64_t(length), to);
     }
   }
 };

@@ -13,7 +13,7 @@ namespace jax_ops::depthwise {
 // width and multiplier fit.
 template <typename T>
 struct GeneralBackward {
-  static constexpr int kThreads = kGeneralThreads, kMinBlocks = sizeof(T) == 8 ? 1 : 3;
+  static constexpr int kThreads = kGeneralThreads, kMinBlocks = sizeof(T) == 8 ? 1 : 2;
   static constexpr int N = kGeneralPositions, kBatch = N + 2;
   using Acc = Accumulator<T>;
   using Thread = GeneralThread<T>;

@@ -43,7 +43,7 @@ Problem read_problem(const Call& call, const Groups& groups, const Buffer& y) {
   arrays.taps = read_operand("taps", groups, taps, {conv.batch, conv.length});
   arrays.dy = read_operand("y", groups, y, signal_shape(conv, conv.out_channels, conv.out_length));
   const bool shared = conv.groups > 1 && !(arrays.x.group_stride && arrays.dy.group_stride);
-  return {conv, arrays, {false, state.present, shared, 1}};
+  return {conv, arrays, {false, state.present, taps.present, shared, 1}};
 }
 
 template <typename Use>

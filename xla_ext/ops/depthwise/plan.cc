@@ -9,6 +9,8 @@ namespace {
 constexpr int64_t kForwardRunHistories = 8;
 constexpr int64_t kBackwardRunHistories = 32;
 constexpr int64_t kWalkLanes = 32;
+// With channels first, the phases of the dilation must fill a sector.
+constexpr int64_t kWalkedPhaseBytes = 32;
 
 constexpr int64_t kForwardWarps = 4;
 constexpr int64_t kBackwardWarps = 4;
@@ -33,19 +35,23 @@ bool is_plain(const Convolution& conv) {
 }  // namespace
 
 std::optional<WalkPlan> plan_walk(const Convolution& conv, const Request& request) {
-  if (!conv.channels_last || !is_plain(conv) || conv.stride != 1) return {};
-  if (conv.channels > kMaxInt / conv.dilation) return {};
+  if (!is_plain(conv) || conv.stride != 1) return {};
+  if (!conv.channels_last && conv.dilation * conv.element_bytes < kWalkedPhaseBytes) return {};
+  // The walk counts positions and channels in 32 bits.
+  const int64_t farthest =
+      most(conv.length, conv.out_length) + std::abs(conv.pad) + 256 * conv.dilation;
+  if (farthest > kMaxInt / 2 || conv.channels > kMaxInt) return {};
   const auto& shapes = request.backward ? kWalkBackward : kWalkForward;
   const WalkShape* shape = std::ranges::find_if(shapes, [&](const WalkShape& s) {
     return s.min_width <= conv.width && conv.width <= s.history + 1 &&
-           conv.channels % s.channels == 0;
+           (conv.channels_last ? conv.channels : 1) % s.channels == 0;
   });
   if (shape == std::end(shapes)) return {};
 
   WalkPlan plan{};
   plan.shape = shape - shapes;
   const int64_t columns = conv.channels / shape->channels;
-  plan.lane_bits = ceil_log2(least(columns, kWalkLanes));
+  plan.lane_bits = conv.channels_last ? ceil_log2(least(columns, kWalkLanes)) : 0;
   const int64_t lanes = 1 << plan.lane_bits, tiles = ceil_div(columns, lanes);
 
   // Positions are those of a window's last input. Backward also covers inputs that no window ends
@@ -63,21 +69,25 @@ std::optional<WalkPlan> plan_walk(const Convolution& conv, const Request& reques
   const int64_t longest = (shape->history + 1) * histories;
   const int64_t runs = most(ceil_div(steps, longest), resident / walkers);
   plan.run = round_up(most<int64_t>(ceil_div(steps, runs), shape->history / 2), shape->steps);
-  plan.runs = Divider(ceil_div(steps, plan.run));
+  plan.runs = SmallDivider(ceil_div(steps, plan.run));
+  if (conv.batch > kMaxInt / 2 / phases / plan.runs.divisor()) return {};
   plan.items = conv.batch * phases * plan.runs.divisor();
 
   const int64_t rows = kWalkThreads / lanes;
   int64_t blocks = ceil_div(plan.items, rows);
   if (request.backward) blocks = ceil_div(blocks, ceil_div(blocks, request.max_parts));
-  if (blocks > kMaxInt) return {};
+
   plan.parts = blocks;
   plan.channel_tiles = SmallDivider(tiles);
   plan.blocks_per_tile = SmallDivider(blocks);
-  plan.phases = Divider(phases);
-  plan.dilation = Divider(conv.dilation);
+  plan.phases = SmallDivider(phases);
+  plan.dilation = SmallDivider(conv.dilation);
+  plan.first_window = first;
+  plan.step_bytes = conv.dilation * (conv.channels_last ? conv.channels : 1) * conv.element_bytes;
   plan.width = SmallDivider(conv.width);
 
-  const int64_t weights = (conv.width + 1) * (lanes + 1), sums = (conv.width + 1) * kWalkThreads;
+  const int64_t weights = (conv.width + 1) * (lanes + 1),
+                sums = (conv.width + 1) * lanes * (kWalkThreads / kWarp);
   const int floats = most(weights, request.backward ? sums : 0) * shape->channels;
   plan.grid = {conv.groups * blocks * tiles, kWalkThreads, floats * int{sizeof(float)}};
   return plan;
@@ -89,7 +99,9 @@ std::optional<SlidePlan> plan_slide(const Convolution& conv, const Request& requ
   if ((conv.length - conv.out_length * conv.stride) % kSpan != 0) return {};
   if (request.shares_signal && conv.batch * conv.channels * conv.length % kSpan != 0) return {};
   const SlideShape* shape = std::ranges::find_if(kSlideShapes, [&](const SlideShape& s) {
-    return s.stride == conv.stride && conv.pad <= s.left && conv.reach() - conv.pad <= s.right;
+    return s.stride == conv.stride && conv.pad <= s.left && conv.reach() - conv.pad <= s.right &&
+           (s.ragged || conv.length % kSpan == 0) &&
+           (s.sequences || !(request.has_state || request.has_taps));
   });
   if (shape == std::end(kSlideShapes)) return {};
 

@@ -1,7 +1,7 @@
 // Three families of kernel serve the depthwise convolution:
-//   walk     channels last: a thread keeps a window of a few channels in registers
-//   slide    channels first: the lanes of a warp hold adjacent pieces of one channel
-//   general  anything else: strides, multipliers, wide or f64 kernels, dilated channels-first
+//   walk     channels last, or widely dilated: a thread keeps a window of a few channels in
+//   registers slide    channels first: the lanes of a warp hold adjacent pieces of one channel
+//   general  anything else: strides, multipliers, wide kernels, f64
 #pragma once
 
 #include <optional>
@@ -21,7 +21,7 @@ struct Arrays {
 
 // What a plan needs to know beyond the shapes.
 struct Request {
-  bool backward, has_state;
+  bool backward, has_state, has_taps;
   bool shares_signal;  // some groups read the same x or dy
   int64_t max_parts;   // of the parameter gradients, as the workspace allows
 };
@@ -38,9 +38,9 @@ struct WalkShape {
 
 // The first that fits is taken.
 inline constexpr WalkShape kWalkForward[] = {
-    {1, 3, 4, 8, 4}, {1, 8, 2, 8, 5}, {1, 8, 1, 8, 8}, {10, 16, 2, 8, 4}, {10, 32, 1, 16, 4}};
+    {1, 3, 4, 4, 5}, {1, 8, 2, 8, 4}, {1, 8, 1, 8, 6}, {10, 16, 2, 8, 3}, {10, 32, 1, 16, 3}};
 inline constexpr WalkShape kWalkBackward[] = {
-    {1, 3, 4, 4, 3}, {1, 8, 2, 8, 3}, {1, 8, 1, 8, 4}, {10, 16, 1, 8, 3}, {18, 32, 1, 16, 2}};
+    {1, 3, 4, 4, 3}, {1, 8, 2, 8, 3}, {1, 8, 1, 8, 4}, {10, 16, 1, 8, 3}, {18, 32, 1, 8, 2}};
 
 // An item is `run` steps of one dilation phase of one batch row. Each row of a block takes its own.
 struct WalkPlan {
@@ -48,10 +48,11 @@ struct WalkPlan {
   int shape;
   int lane_bits;  // threads across channels
   int run;
-  int64_t origin, end;  // the positions that the items cover
-  int64_t items, parts;
-  SmallDivider channel_tiles, blocks_per_tile;
-  Divider phases, runs, dilation;
+  int origin, end;   // the positions that the items cover
+  int first_window;  // where output 0's window ends
+  int64_t step_bytes;
+  int items, parts;
+  SmallDivider channel_tiles, blocks_per_tile, phases, runs, dilation;
   SmallDivider width;
 };
 
@@ -65,11 +66,17 @@ inline constexpr int kSpan = 8;  // inputs that a lane holds
 struct SlideShape {
   int left, right;  // how far taps may lie from their output
   int stride;
-  int depth;  // passes in flight
+  int depth;       // passes in flight
+  bool ragged;     // rows may begin anywhere in a vector
+  bool sequences;  // there may be a state or tap counts
 };
 
+// The first that fits is taken. Testing for the last two at run time costs a third more
+// instructions.
 inline constexpr SlideShape kSlideShapes[] = {
-    {4, 0, 1, 2}, {4, 4, 1, 2}, {8, 8, 1, 1}, {16, 16, 1, 1}, {8, 8, 2, 1}};
+    {4, 0, 1, 2, false, false}, {4, 4, 1, 2, false, false}, {8, 8, 1, 1, false, false},
+    {8, 8, 2, 1, false, false}, {4, 0, 1, 2, false, true},  {4, 4, 1, 1, true, true},
+    {8, 8, 1, 1, true, true},   {16, 16, 1, 1, true, true}};
 
 // A channel's rows are laid end to end as slots of kSpan inputs, with `gap` slots of padding before
 // each. A warp takes 32 slots in a pass, of which `halo` at each end only lend their values.

@@ -35,7 +35,8 @@ class Slider {
   static constexpr int kStride = kSlideShapes[kShape].stride, kDepth = kSlideShapes[kShape].depth;
   static constexpr int kPlaces = kLeft + kRight + 1, kOutputs = kSpan / kStride;
   static constexpr int kWindow = kLeft + kSpan + kRight;
-  static constexpr bool kMayBeCausal = kStride == 1;
+  static constexpr bool kRagged = kSlideShapes[kShape].ragged,
+                        kSequences = kSlideShapes[kShape].sequences;
   using Counts = Pack<uint8_t, kOutputs>;
 
   struct Slot {
@@ -58,6 +59,7 @@ class Slider {
     const auto [quotient, remainder] = plan.blocks_per_channel.divide(rest);
     channel = c, group = quotient, part = remainder;
     lane = device::thread_index() % kWarp, warp = device::thread_index() / kWarp;
+    warp = device::from_lane(warp, 0);  // shows the compiler that the lanes agree
     warps = device::thread_count() / kWarp;
     first_pass = part * plan.passes_per_block + warp;
     end_pass = least((part + 1) * plan.passes_per_block, plan.passes);
@@ -86,39 +88,43 @@ class Slider {
   // Slots are aligned in memory, so those of a row that is not begin a little before it.
   JAX_OPS_DEVICE Slot locate(int pass) const {
     const int slot = pass * (kWarp - 2 * plan.halo) + lane - plan.halo - (plan.gap & 1);
-    if (pass >= end_pass || slot < 0 || slot >= plan.slots) return {0, INT32_MAX - kSpan + 1};
-    const auto [row, index] = plan.slots_per_row.divide(slot);
+    const auto [row, index] = plan.slots_per_row.divide(most(slot, 0));
     const uint32_t rows_before =
         (group * uint32_t(conv.batch) + row) * uint32_t(conv.channels) + channel;
-    return {row, (index - plan.gap) * kSpan - int(rows_before * uint32_t(conv.length) % kSpan)};
+    const int early = kRagged ? rows_before * uint32_t(conv.length) % kSpan : 0;
+    const bool exists = pass < end_pass && unsigned(slot) < unsigned(plan.slots);
+    return {row, exists ? (index - plan.gap) * kSpan - early : INT32_MAX - kSpan + 1};
   }
 
-  // Elements [first, last) of the N at `offset` in one group's array lie within their row.
+  // Elements [first, last) of the N at `offset` from the channel's first row lie within their row.
   template <int N>
   struct Piece {
     int64_t offset;
     int first, last;
 
     JAX_OPS_DEVICE bool whole() const { return first <= 0 && last >= N; }
-    JAX_OPS_DEVICE bool empty() const { return first >= N || last <= 0; }
+    JAX_OPS_DEVICE bool empty() const { return kRagged ? first >= N || last <= 0 : !whole(); }
 
-    template <typename E>
-    JAX_OPS_DEVICE Pack<E, N> load(const E* data) const {
-      if (JAX_OPS_LIKELY(whole())) return Pack<E, N>::load(data + offset);
-      if (JAX_OPS_LIKELY(empty())) return {};
-      return Pack<E, N>::load_each(data + offset, first, last);
+    JAX_OPS_DEVICE Pack<T, N> load(const T* data, bool wanted = true) const {
+      Pack<T, N> pack{};
+      pack.load_if(wanted && whole(), data + offset);
+      if (JAX_OPS_LIKELY(whole() || empty() || !wanted)) return pack;
+      return pack.load_each(data + offset, first, last);
     }
 
-    JAX_OPS_DEVICE void store(T* data, const float* values) const {
-      if (!empty()) Pack<T, N>::of(values).store(data + offset, first, last);
+    JAX_OPS_DEVICE void store(T* data, const float* values, bool wanted) const {
+      const auto pack = Pack<T, N>::of(values);
+      pack.store_if(wanted && whole(), data + offset);
+      if (!JAX_OPS_LIKELY(whole() || empty() || !wanted))
+        pack.store_each(data + offset, first, last);
     }
   };
 
   template <int N>
   JAX_OPS_DEVICE Piece<N> piece(int row, int position, int64_t length) const {
     const int short_length = static_cast<int>(length);
-    const int64_t rows_before = int64_t{row} * plan.channels.divisor() + channel;
-    return {rows_before * short_length + position, -position, short_length - position};
+    return {int64_t(uint32_t(row) * uint64_t(conv.channels * length)) + position, -position,
+            short_length - position};
   }
 
   JAX_OPS_DEVICE Piece<kSpan> inputs(Slot slot) const {
@@ -134,15 +140,22 @@ class Slider {
     return piece<kSpan>(slot.row, slot.position + static_cast<int>(conv.pad), conv.pad);
   }
 
+  // The channel's first row in an array.
+  JAX_OPS_DEVICE const T* operand(const Operand& array, int64_t length) const {
+    return device::keep(array.of<T>(group) + channel * length);
+  }
+
   JAX_OPS_DEVICE T* result(void* data, int64_t length) const {
-    return static_cast<T*>(data) + group * conv.batch * conv.channels * length;
+    return device::keep(static_cast<T*>(data) +
+                        (group * conv.batch * conv.channels + channel) * length);
   }
 
   // The state takes the place of the padding in the gap before a row.
   JAX_OPS_DEVICE void read_window(Slot slot, Pack<T, kSpan> own, float (&window)[kWindow]) const {
-    if (kMayBeCausal && !JAX_OPS_LIKELY(!arrays.state.data || slot.position >= 0)) {
+    if (kSequences && !JAX_OPS_LIKELY(!arrays.state.data || slot.position >= 0)) {
       const auto at = state(slot);
-      const auto before = own.load_each(arrays.state.of<T>(group) + at.offset, at.first, at.last);
+      const auto before =
+          own.load_each(operand(arrays.state, conv.pad) + at.offset, at.first, at.last);
       JAX_OPS_UNROLL
       for (int i = 0; i < own.kWords; ++i) own.words[i] |= before.words[i];
     }
@@ -151,7 +164,7 @@ class Slider {
     for (int i = 0; i < kWindow; ++i) window[i] = packed[i];
   }
 
-  JAX_OPS_DEVICE bool has_taps() const { return kMayBeCausal && arrays.taps.data; }
+  JAX_OPS_DEVICE bool has_taps() const { return kSequences && arrays.taps.data; }
 
   // How many of each output's last taps count: none where there is no output.
   JAX_OPS_DEVICE Counts count_taps(Slot slot) const {
@@ -161,7 +174,7 @@ class Slider {
     if (has_taps()) {
       const uint8_t* from =
           arrays.taps.of<uint8_t>(group) + slot.row * conv.out_length + slot.position;
-      if (at.whole() && Counts::aligned(from)) return Counts::load(from);
+      if (!kRagged || (at.whole() && Counts::aligned(from))) return Counts::load(from);
       return Counts::load_each(from, at.first, at.last);
     }
     JAX_OPS_UNROLL
@@ -172,11 +185,7 @@ class Slider {
 
   // Whether some lane that has outputs lacks some of their taps.
   JAX_OPS_DEVICE bool any_short(Slot slot, const Counts& counts) const {
-    uint32_t differences = 0;
-    JAX_OPS_UNROLL
-    for (int i = 0; i < counts.kWords; ++i)
-      differences |= counts.words[i] ^ uint32_t(conv.width) * 0x01010101u;
-    return device::any_lane(differences && !outputs(slot).empty());
+    return device::any_lane(!counts.all_equal(conv.width) && !outputs(slot).empty());
   }
 
   // Calls visit(place, u) for each place in use, and each u below kCount whose tap counts there.

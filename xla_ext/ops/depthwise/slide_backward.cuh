@@ -40,9 +40,8 @@ struct SlideBackward {
           if (source(place, i) % kStride != 0) return;
           sums[i] += lane.weights[place] * cotangents[source(place, i) / kStride];
         });
-    if (!lane.owner) return;
-    if (arrays.dx) lane.inputs(slot).store(dx, sums);
-    if (Lane::kMayBeCausal && !JAX_OPS_LIKELY(!arrays.dstate || slot.position >= 0)) {
+    lane.inputs(slot).store(dx, sums, lane.owner && arrays.dx);
+    if (Lane::kSequences && !JAX_OPS_LIKELY(!arrays.dstate || !lane.owner || slot.position >= 0)) {
       const auto at = lane.state(slot);
       Pack<T, kSpan>::of(sums).store_each(lane.result(arrays.dstate, conv.pad) + at.offset,
                                           at.first, at.last);
@@ -74,16 +73,16 @@ struct SlideBackward {
 
   JAX_OPS_DEVICE void operator()() const {
     Lane lane(conv, plan, arrays);
-    const T *x = arrays.x.of<T>(lane.group), *dy = arrays.dy.of<T>(lane.group);
+    const T *x = lane.operand(arrays.x, conv.length),
+            *dy = lane.operand(arrays.dy, conv.out_length);
     T* dx = lane.result(arrays.dx, conv.length);
     const bool activated = conv.activation.kind != Activation::kNone;
     const bool wants_weights = arrays.sums.of[0].data;
     float totals[kPlaces + 1] = {};
 
     const auto load = [&](Slot slot) {
-      Loaded loaded{{}, lane.outputs(slot).load(dy)};
-      if (activated || wants_weights) loaded.x = lane.inputs(slot).load(x);
-      return loaded;
+      return Loaded{lane.inputs(slot).load(x, activated || wants_weights),
+                    lane.outputs(slot).load(dy)};
     };
     lane.run(load, [&](Slot slot, const Loaded& loaded) {
       float window[Lane::kWindow], cotangents[kOutputs];
@@ -93,7 +92,7 @@ struct SlideBackward {
       const auto outputs = lane.outputs(slot);
       typename Lane::Counts counts{};
       bool masked = false;
-      if (!JAX_OPS_LIKELY(!lane.has_taps() && conv.length % kSpan == 0)) {
+      if (!JAX_OPS_LIKELY(!lane.has_taps() && (!Lane::kRagged || conv.length % kSpan == 0))) {
         masked = lane.any_short(slot, counts = lane.count_taps(slot));
       }
       if (activated) {
@@ -103,7 +102,7 @@ struct SlideBackward {
         if (!outputs.whole()) {
           JAX_OPS_UNROLL
           for (int u = 0; u < kOutputs; ++u)
-            sums[u] = outputs.first <= u && u < outputs.last ? sums[u] : 0;
+            sums[u] = Lane::kRagged && outputs.first <= u && u < outputs.last ? sums[u] : 0;
         }
         pull_back<kOutputs>(conv.activation, sums, cotangents);
       }

@@ -15,7 +15,7 @@ struct SlideForward {
 
   JAX_OPS_DEVICE void operator()() const {
     Lane lane(conv, plan, arrays);
-    const T* x = arrays.x.of<T>(lane.group);
+    const T* x = lane.operand(arrays.x, conv.length);
     T* y = lane.result(arrays.y, conv.out_length);
     lane.run([&](typename Lane::Slot slot) { return lane.inputs(slot).load(x); },
              [&](typename Lane::Slot slot, const Pack<T, kSpan>& own) {
@@ -27,7 +27,7 @@ struct SlideForward {
                  masked = lane.any_short(slot, counts = lane.count_taps(slot));
                lane.convolve(window, masked, counts, sums);
                activate<Lane::kOutputs>(conv.activation, sums);
-               if (lane.owner) lane.outputs(slot).store(y, sums);
+               lane.outputs(slot).store(y, sums, lane.owner);
              });
   }
 };

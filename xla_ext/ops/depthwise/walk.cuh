@@ -15,52 +15,56 @@ namespace jax_ops::depthwise {
 template <typename T, int V>
 struct Path {
   T* origin;
-  int step, begin, end;
+  int64_t step_bytes;
+  int begin, end;
 
   JAX_OPS_DEVICE bool covers(int first, int count) const {
     return first >= begin && first + count <= end;
   }
 
-  JAX_OPS_DEVICE T* at(int index) const { return origin + int64_t{index} * step; }
+  // Calls visit(i, exists, address) for steps [first, first + N).
+  template <int N, typename Visit>
+  JAX_OPS_DEVICE void each(int first, Visit visit) const {
+    T* address = device::advanced(origin, first * step_bytes);
+    if (JAX_OPS_LIKELY(covers(first, N))) {
+      JAX_OPS_UNROLL
+      for (int i = 0; i < N; ++i, address = device::advanced(address, step_bytes))
+        visit(i, std::true_type{}, address);
+    } else {
+      const int from = device::keep(begin - first), to = device::keep(end - first);
+      JAX_OPS_UNROLL
+      for (int i = 0; i < N; ++i, address = device::advanced(address, step_bytes))
+        visit(i, from <= i && i < to, address);
+    }
+  }
 
   template <int N>
   JAX_OPS_DEVICE void load(int first, Pack<T, V> (&packs)[N]) const {
-    const T* from = at(first);
-    if (JAX_OPS_LIKELY(covers(first, N))) {
-      JAX_OPS_UNROLL
-      for (int i = 0; i < N; ++i) packs[i] = Pack<T, V>::load(from + int64_t{i} * step);
-    } else {
-      JAX_OPS_UNROLL
-      for (int i = 0; i < N; ++i) {
-        packs[i] = covers(first + i, 1) ? Pack<T, V>::load(from + int64_t{i} * step) : Pack<T, V>{};
-      }
-    }
+    each<N>(first, [&](int i, auto exists, const T* from) {
+      packs[i] = {};
+      packs[i].load_if(exists, from);
+    });
   }
 
   template <int N>
   JAX_OPS_DEVICE void store(int first, const float* values) const {
-    T* to = at(first);
-    if (JAX_OPS_LIKELY(covers(first, N))) {
-      JAX_OPS_UNROLL
-      for (int i = 0; i < N; ++i) Pack<T, V>::of(values + i * V).store(to + int64_t{i} * step);
-    } else {
-      JAX_OPS_UNROLL
-      for (int i = 0; i < N; ++i) {
-        if (covers(first + i, 1)) Pack<T, V>::of(values + i * V).store(to + int64_t{i} * step);
-      }
-    }
+    each<N>(first, [&](int i, auto exists, T* to) {
+      Pack<T, V>::of(values + i * V).store_if(exists, to);
+    });
   }
 };
 
+// With channels first, a block has one channel, and adjacent threads take adjacent phases of the
+// dilation instead.
 template <typename T, int kMinWidth, int H, int V, int U>
 class Walker {
  public:
-  using Inputs = Pack<T, V>[U];
+  using Counts = Pack<uint8_t, U>;
 
   struct Item {
-    int64_t row;       // in the batch
-    int64_t position;  // of step 0
-    int steps;         // that the item owns
+    int row;       // in the batch
+    int position;  // of step 0
+    int steps;     // that the item owns
     bool first_run;
   };
 
@@ -119,37 +123,37 @@ class Walker {
     unstage(width, bias);
   }
 
-  JAX_OPS_DEVICE bool has(int64_t index) const {
-    return index < plan.items && channel < conv.channels;
+  JAX_OPS_DEVICE bool has(int index) const {
+    return index < plan.items && channel < int(conv.channels);
   }
 
-  JAX_OPS_DEVICE Item item(int64_t index) const {
+  JAX_OPS_DEVICE Item item(int index) const {
     const auto [rest, phase] = plan.phases.divide(index);
     const auto [batch_row, run] = plan.runs.divide(rest);
-    const int64_t position = plan.origin + phase + run * plan.run * conv.dilation;
-    const int steps = least<int64_t>(plan.dilation.steps_below(plan.end - position), plan.run);
-    return {batch_row, position, steps, run == 0};
+    const int position = plan.origin + phase + run * plan.run * plan.dilation.divisor();
+    return {batch_row, position, least(plan.dilation.steps_below(plan.end - position), plan.run),
+            run == 0};
   }
 
   // The steps [begin, end) of an item, as far as they lie in an array of rows of `length`, in
   // which step 0 is at `position`.
-  JAX_OPS_DEVICE Path<T, V> path(const T* data, int64_t length, const Item& item, int64_t position,
+  JAX_OPS_DEVICE Path<T, V> path(const T* data, int length, const Item& item, int position,
                                  int begin, int end) const {
-    const int64_t first = position + begin * conv.dilation;
-    const auto steps_to = [&](int64_t limit) {
-      return begin + static_cast<int>(
-                         least<int64_t>(plan.dilation.steps_below(limit - first), end - begin));
+    const int first = position + begin * plan.dilation.divisor(), channels = conv.channels;
+    const auto steps_to = [&](int limit) {
+      return device::keep(least(begin + plan.dilation.steps_below(limit - first), end));
     };
-    return {const_cast<T*>(data) + (item.row * length + position) * conv.channels + channel,
-            static_cast<int>(conv.dilation * conv.channels), steps_to(0), steps_to(length)};
+    const int64_t offset = conv.channels_last
+                               ? (int64_t{item.row} * length + position) * channels + channel
+                               : (int64_t{item.row} * channels + channel) * length + position;
+    return {device::keep(const_cast<T*>(data) + offset), plan.step_bytes, steps_to(0),
+            steps_to(length)};
   }
 
-  JAX_OPS_DEVICE int64_t output_of(const Item& item) const {
-    return item.position - conv.reach() + conv.pad;
-  }
+  JAX_OPS_DEVICE int output_of(const Item& item) const { return item.position - plan.first_window; }
 
-  JAX_OPS_DEVICE T* result(void* data, int64_t length) const {
-    return static_cast<T*>(data) + group * conv.batch * length * conv.channels;
+  JAX_OPS_DEVICE T* result(void* data, int length) const {
+    return static_cast<T*>(data) + int64_t{group} * int(conv.batch) * length * int(conv.channels);
   }
 
   // The H inputs before step 0, from x or the state.
@@ -157,12 +161,9 @@ class Walker {
                                    Pack<T, V> (&history)[H]) const {
     x.load(-H, history);
     if (JAX_OPS_LIKELY(!arrays.state.data)) return;
-    const auto state =
-        path(arrays.state.of<T>(group), conv.pad, item, item.position + conv.pad, -H, 0);
-    JAX_OPS_UNROLL
-    for (int i = 0; i < H; ++i) {
-      if (state.covers(i - H, 1)) history[i] = Pack<T, V>::load(state.at(i - H));
-    }
+    path(arrays.state.of<T>(group), conv.pad, item, item.position + conv.pad, -H, 0)
+        .template each<H>(
+            -H, [&](int i, bool exists, const T* from) { history[i].load_if(exists, from); });
   }
 
   template <int N>
@@ -176,25 +177,29 @@ class Walker {
     for (int i = 0; i < H * V; ++i) values[i] = values[i + U * V];
   }
 
-  // How many taps count at each step from `step` on: none where `outputs` has no such step.
-  // Returns whether any count is short of the width.
+  // How many taps count at each step from `step` on, a byte each: none where `outputs` has no such
+  // step. Returns whether any count is short of the width.
   JAX_OPS_DEVICE bool count_taps(const Item& item, const Path<T, V>& outputs, int step,
-                                 int (&counts)[U]) const {
-    const uint8_t* taps = arrays.taps.of<uint8_t>(group) + item.row * conv.out_length +
-                          output_of(item) + step * conv.dilation;
-    int fewest = width;
+                                 Counts& counts) const {
+    const uint8_t* taps = arrays.taps.of<uint8_t>(group) +
+                          int64_t{item.row} * int(conv.out_length) +
+                          (output_of(item) + step * plan.dilation.divisor());
+    const int from = outputs.begin - step, to = outputs.end - step;
+    counts = {};
     JAX_OPS_UNROLL
-    for (int u = 0; u < U; ++u, taps += conv.dilation) {
-      counts[u] = !outputs.covers(step + u, 1) ? 0 : arrays.taps.data ? load_value(taps) : width;
-      fewest = least(fewest, counts[u]);
+    for (int u = 0; u < U; ++u, taps = device::advanced(taps, conv.dilation)) {
+      const bool exists = from <= u && u < to;
+      auto count = Pack<uint8_t, 1>::repeat(exists ? width : 0);
+      count.load_if(arrays.taps.data && exists, taps);
+      counts.set_bits(u, count.words[0]);
     }
-    return fewest < width;
+    return !counts.all_equal(width);
   }
 
   // Calls visit(r, v, i, j) for each tap r that counts, of each output i = u * V + v, whose input
   // is window[j]. Taps past the width are skipped, not weighted by zero, which would spread a NaN.
   template <typename Visit>
-  JAX_OPS_DEVICE void each_tap(bool masked, const int (&counts)[U], Visit visit) const {
+  JAX_OPS_DEVICE void each_tap(bool masked, const Counts& counts, Visit visit) const {
     const auto run = [&]<bool kMasked>(std::bool_constant<kMasked>) {
       JAX_OPS_UNROLL
       for (int r = 0; r <= H; ++r) {
@@ -208,7 +213,7 @@ class Walker {
     JAX_OPS_LIKELY(!masked) ? run(std::false_type{}) : run(std::true_type{});
   }
 
-  JAX_OPS_DEVICE void convolve(bool masked, const int (&counts)[U], float (&sums)[U * V]) const {
+  JAX_OPS_DEVICE void convolve(bool masked, const Counts& counts, float (&sums)[U * V]) const {
     JAX_OPS_UNROLL
     for (int i = 0; i < U * V; ++i) sums[i] = bias[i % V];
     each_tap(masked, counts,

@@ -27,7 +27,7 @@ struct WalkBackward {
     const bool activated = conv.activation.kind != Activation::kNone;
     const bool wants_weights = arrays.sums.of[0].data, wants_inputs = arrays.dx || arrays.dstate;
     const int last = item.steps + (wants_inputs ? H : 0);
-    const int loaded = round_up(last, U);
+    const int loaded = (last + U - 1) / U * U;
     const auto x =
         walker.path(arrays.x.of<T>(walker.group), activated || wants_weights ? conv.length : 0,
                     item, item.position, -H, loaded);
@@ -52,7 +52,7 @@ struct WalkBackward {
         x.load(step + U, next_x);
         dy.load(step + U, next_dy);
       }
-      int counts[U];
+      Pack<uint8_t, U> counts{};
       const bool masked =
           (arrays.taps.data || !dy.covers(step, U)) && walker.count_taps(item, dy, step, counts);
       if (activated) {
@@ -88,14 +88,25 @@ struct WalkBackward {
     }
   }
 
-  // Adds up the rows of the block, which leave their totals in the order of the results.
-  JAX_OPS_DEVICE void store_totals(const Thread& walker, const Totals& totals) const {
+  // Adds up the rows of the block. Each warp leaves its totals in the order of the results.
+  JAX_OPS_DEVICE void store_totals(const Thread& walker, Totals& totals) const {
     const int width = walker.width, tile = V << plan.lane_bits, pitch = tile * (width + 1);
+    JAX_OPS_ROLLED
+    for (int mask = 1 << plan.lane_bits; mask < kWarp; mask *= 2) {
+      JAX_OPS_UNROLL
+      for (int v = 0; v < V; ++v) {
+        JAX_OPS_UNROLL
+        for (int r = 0; r <= H; ++r)
+          totals.weights[r][v] += device::from_lane_xor(totals.weights[r][v], mask);
+        totals.bias[v] += device::from_lane_xor(totals.bias[v], mask);
+      }
+    }
     float* staged = device::shared<float>();
-    float* mine = staged + walker.row * pitch;
+    float* mine = staged + device::thread_index() / kWarp * pitch;
     device::sync_block();
     JAX_OPS_UNROLL
     for (int v = 0; v < V; ++v) {
+      if (device::thread_index() % kWarp != walker.lane) break;
       const int c = walker.lane * V + v;
       JAX_OPS_UNROLL
       for (int r = 0; r <= H; ++r) {
@@ -111,8 +122,9 @@ struct WalkBackward {
       if (!arrays.sums.of[which].data) continue;
       for (int i = device::thread_index(); i < count; i += kThreads) {
         float total = 0;
-        for (int row = 0; row < walker.rows; ++row)
-          total += staged[row * pitch + which * tile * width + i];
+        JAX_OPS_UNROLL
+        for (int warp = 0; warp < kThreads / kWarp; ++warp)
+          total += staged[warp * pitch + which * tile * width + i];
         reduce::store_sum(arrays.sums.of[which], walker.part, first + i, total);
       }
     }
@@ -123,7 +135,7 @@ struct WalkBackward {
     walker.load_parameters();
     Totals totals{};
     JAX_OPS_ROLLED
-    for (int64_t index = int64_t{walker.part} * walker.rows + walker.row; walker.has(index);
+    for (int index = walker.part * walker.rows + walker.row; walker.has(index);
          index += plan.parts * walker.rows) {
       walk(walker, walker.item(index), totals);
     }

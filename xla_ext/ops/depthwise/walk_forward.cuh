@@ -17,29 +17,28 @@ struct WalkForward {
 
   JAX_OPS_DEVICE void operator()() const {
     Walker<T, kMinWidth, H, V, U> walker(conv, plan, arrays);
-    const int64_t index = int64_t{walker.part} * walker.rows + walker.row;
+    const int index = walker.part * walker.rows + walker.row;
     const bool busy = walker.has(index);
-    const auto item = walker.item(index);
-    const auto x = walker.path(arrays.x.of<T>(walker.group), conv.length, item, item.position,
-                               1 - walker.width, item.steps);
-    const auto y = walker.path(walker.result(arrays.y, conv.out_length), conv.out_length, item,
-                               walker.output_of(item), 0, item.steps);
+    auto item = walker.item(busy ? index : 0);
+    if (!busy) item.steps = 0;
+    const auto x = walker.path(arrays.x.of<T>(walker.group), busy ? conv.length : 0, item,
+                               item.position, 1 - walker.width, item.steps);
 
     // The first inputs travel while the weights are staged.
-    Pack<T, V> history[H], next[U];
-    if (busy) {
-      walker.load_history(item, x, history);
-      x.load(0, next);
-    }
+    Pack<T, V> history[H] = {}, next[U];
+    if (busy) walker.load_history(item, x, history);
+    x.load(0, next);
     walker.load_parameters();
     if (!busy) return;
+    const auto y = walker.path(walker.result(arrays.y, conv.out_length), conv.out_length, item,
+                               walker.output_of(item), 0, item.steps);
     walker.unpack(history, walker.window);
 
     JAX_OPS_ROLLED
     for (int step = 0; step < item.steps; step += U) {
       walker.unpack(next, walker.window + H * V);
       if (step + U < item.steps) x.load(step + U, next);
-      int counts[U];
+      Pack<uint8_t, U> counts{};
       const bool masked = arrays.taps.data && walker.count_taps(item, y, step, counts);
       float sums[U * V];
       walker.convolve(masked, counts, sums);

@@ -10,7 +10,9 @@ namespace jax_ops::random {
 // draws while they are in flight.
 template <typename In, typename Out>
 struct Dropout {
-  static constexpr int kThreads = random::kThreads, kMinBlocks = sizeof(Out) == 8 ? 2 : 4;
+  static constexpr int kThreads = random::kThreads, kMinBlocks = sizeof(Out) == 8               ? 2
+                                                                 : sizeof(In) + sizeof(Out) > 4 ? 3
+                                                                                                : 4;
   static constexpr int N = kDropoutChunk;
   using V = Value<In>;
 
@@ -25,8 +27,8 @@ struct Dropout {
     const Out* residual = static_cast<const Out*>(arrays.residual);
 
     int counts[kDropoutChunks];
-    Pack<In, N> inputs[kDropoutChunks];
-    Pack<Out, N> residuals[kDropoutChunks];
+    Pack<In, N> inputs[kDropoutChunks] = {};
+    Pack<Out, N> residuals[kDropoutChunks] = {};
     JAX_OPS_UNROLL
     for (int c = 0; c < kDropoutChunks; ++c) {
       const int64_t element = share.first + c * share.step;

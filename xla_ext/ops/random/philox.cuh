@@ -32,23 +32,21 @@ class Philox {
     Layout::Place at = layout_.place(element);
     int64_t offset = layout_.offset(at);
     uint64_t index = origin_ + offset;
-    Block current = block(index / kPerBlock);
     const bool in_order = layout_.stride(0) == 1 && at.column + count <= layout_.size(0);
-    if (JAX_OPS_LIKELY(in_order && index % kPerBlock == 0)) return current;
+    if (JAX_OPS_LIKELY(in_order && index % kPerBlock == 0)) return block(index / kPerBlock);
 
-    Block drawn{};
+    Block drawn{}, current{};
+    uint64_t number = ~uint64_t{0};
     JAX_OPS_ROLLED
     for (int i = 0; i < kPerBlock; ++i) {
+      if (i < count && index / kPerBlock != number) current = block(number = index / kPerBlock);
       typename Block::Bits bits = 0;
       JAX_OPS_UNROLL
       for (int e = 0; e < kPerBlock; ++e)
         bits = e == int(index % kPerBlock) ? current.bits(e) : bits;
       drawn.push(bits);
-      if (i + 1 >= count) continue;
       offset = layout_.advance(at, offset);
-      const uint64_t next = origin_ + offset;
-      if (next / kPerBlock != index / kPerBlock) current = block(next / kPerBlock);
-      index = next;
+      index = origin_ + offset;
     }
     return drawn;
   }

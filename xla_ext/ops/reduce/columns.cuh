@@ -29,8 +29,8 @@ struct Columns {
     Acc totals[kSums * N] = {};
     JAX_OPS_ROLLED
     for (int64_t next = begin + row; next < end; next += rows * kLoads) {
-      int64_t offsets[kLoads];
-      typename Source::template Loaded<N> loaded[kLoads];
+      int64_t offsets[kLoads] = {};
+      typename Source::template Loaded<N> loaded[kLoads] = {};
       JAX_OPS_UNROLL
       for (int i = 0; i < kLoads; ++i) {
         if (next + i * rows >= end) continue;

@@ -36,7 +36,7 @@ void split(Plan& plan, int64_t tiles, int64_t wanted_blocks, int64_t sharers, in
   plan.grid.blocks = tiles * plan.parts;
 }
 
-void plan_rows(Plan& plan, const Layout& axes, int vector, int64_t limit) {
+void plan_rows(Plan& plan, const Layout& axes, int vector, int64_t limit, int max_threads) {
   sort_axes(plan, axes, 1);
   plan.row_length = axes.size(0);
   const bool ragged = plan.row_length % vector != 0;
@@ -48,7 +48,7 @@ void plan_rows(Plan& plan, const Layout& axes, int vector, int64_t limit) {
   // Few, short sums get large teams, which finish in one round of loads and with no second kernel.
   const int64_t spare = ceil_pow2(kRowGridThreads / 8 / plan.outputs);
   const int64_t usual = least(ceil_pow2(ceil_div(plan.terms, kTermsPerRowThread)), kRowThreads);
-  int64_t team = most(usual, least<int64_t>(spare, kMaxRowThreads));
+  int64_t team = most(usual, least<int64_t>(spare, max_threads));
   if (plan.terms > team * kTermsBeforeSplit) team = usual;
   team = least(team, ceil_pow2(ceil_div(plan.terms, 2)));
   plan.team = SmallDivider(team);
@@ -98,7 +98,7 @@ Plan make_plan(Shape from, Shape to, Type type, int element_bytes, int results,
   const int64_t limit = parts_that_fit(workspace_bytes, plan.outputs * results, type);
   const bool long_rows = axes.size(0) % vector == 0 || axes.size(0) > 2 * vector;
   if (axes.stride(0) == 0 && long_rows) {
-    plan_rows(plan, axes, vector, limit);
+    plan_rows(plan, axes, vector, limit, max_row_threads(results));
   } else {
     plan_columns(plan, axes, vector, limit);
   }

@@ -6,7 +6,10 @@
 
 namespace jax_ops::reduce {
 
-inline constexpr int kMaxRowThreads = 1024, kColumnThreads = 256;
+inline constexpr int kColumnThreads = 256;
+
+// A kernel that makes two sums at once needs more registers for each thread.
+constexpr int max_row_threads(int results) { return results == 1 ? 1024 : 256; }
 
 // Loads that a thread has in flight.
 inline constexpr int kBatch = 4, kScalarBatch = 8;

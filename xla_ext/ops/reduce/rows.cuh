@@ -11,7 +11,8 @@ template <typename Source, bool kRagged>
 struct Rows {
   using T = typename Source::Element;
   using Acc = Accumulator<T>;
-  static constexpr int kThreads = kMaxRowThreads, kMinBlocks = 1;
+  static constexpr int kThreads = max_row_threads(Source::kSums),
+                       kMinBlocks = Source::kSums == 1 ? 1 : 3;
   static constexpr int kVector = kVectorOf<T>, kSums = Source::kSums;
   static constexpr int kLoads = kBatch / Source::kStreams;
 
@@ -49,7 +50,7 @@ struct Rows {
     JAX_OPS_ROLLED
     for (int64_t next = begin + lane; next < end; next += team * kLoads) {
       Term terms[kLoads];
-      typename Source::template Loaded<kVector> loaded[kLoads];
+      typename Source::template Loaded<kVector> loaded[kLoads] = {};
       JAX_OPS_UNROLL
       for (int i = 0; i < kLoads; ++i) {
         terms[i] = next + i * team < end ? locate(start, next + i * team) : Term{};
