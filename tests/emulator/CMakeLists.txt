@@ -9,16 +9,21 @@ include(${PRODUCT}/sources.cmake)
 
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
-add_library(emulator MODULE library.cc scheduler.cc ${PRODUCT}/ffi/bind.cc ${JAX_OPS_PLANS}
-                            ${JAX_OPS_HANDLERS} ${JAX_OPS_KERNELS})
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+add_library(emulator OBJECT library.cc scheduler.cc ${JAX_OPS_PLANS} ${JAX_OPS_HANDLERS}
+                            ${JAX_OPS_KERNELS})
 set_source_files_properties(${JAX_OPS_KERNELS} PROPERTIES LANGUAGE CXX)
 set_source_files_properties(scheduler.cc PROPERTIES COMPILE_OPTIONS "-fno-sanitize=all;-fcf-protection=none")
-target_include_directories(emulator PRIVATE . ${PRODUCT})
-target_include_directories(emulator SYSTEM PRIVATE ${FFI_INCLUDE})
-target_compile_options(emulator PRIVATE -O1 -fno-strict-aliasing)
+target_include_directories(emulator PUBLIC . ${PRODUCT})
+target_compile_options(emulator PUBLIC -O1 -fno-strict-aliasing)
 if(SANITIZE)
   # The sanitizer does not know the fibers' stacks.
-  target_compile_options(emulator PRIVATE -g1 -fsanitize=address --param=asan-stack=0
-                                          --param=asan-instrumentation-with-call-threshold=0)
-  target_link_options(emulator PRIVATE -fsanitize=address)
+  target_compile_options(emulator PUBLIC -g1 -fsanitize=address --param=asan-stack=0
+                                         --param=asan-instrumentation-with-call-threshold=0)
+  target_link_options(emulator PUBLIC -fsanitize=address)
 endif()
+
+# Only the binding sees XLA's headers, so every JAX version shares the kernels' objects.
+add_library(${NAME} MODULE ${PRODUCT}/ffi/bind.cc)
+target_include_directories(${NAME} SYSTEM PRIVATE ${FFI_INCLUDE})
+target_link_libraries(${NAME} PRIVATE emulator)

@@ -17,23 +17,23 @@ SANITIZED = "libasan" in os.environ.get("LD_PRELOAD", "")
 
 
 def build(sanitized):
-    name = f"emulator-jax{jax.__version__}" + ("-asan" if sanitized else "")
-    folder = SOURCE.parents[1] / "build" / name
+    name = f"jax-{jax.__version__}"
+    folder = SOURCE.parents[1] / "build" / ("emulator-asan" if sanitized else "emulator")
     folder.mkdir(parents=True, exist_ok=True)
     tools = os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]])
     environment = {**os.environ, "PATH": tools, "LD_PRELOAD": ""}
     configure = ["cmake", "-G", "Ninja", "-S", SOURCE, "-B", folder, f"-DSANITIZE={sanitized}"]
     commands = [
-        [*configure, f"-DFFI_INCLUDE={jax.ffi.include_dir()}"],
+        [*configure, f"-DNAME={name}", f"-DFFI_INCLUDE={jax.ffi.include_dir()}"],
         ["cmake", "--build", folder, "--parallel", str(os.cpu_count())],
     ]
     with open(folder / "lock", "w") as lock:  # test workers start together
         fcntl.flock(lock, fcntl.LOCK_EX)
-        for command in commands[(folder / "build.ninja").exists() :]:
+        for command in commands:
             done = subprocess.run(command, env=environment, capture_output=True, text=True)
             if done.returncode:
                 raise RuntimeError(f"the emulator did not build:\n{done.stdout}{done.stderr}")
-    return folder / "libemulator.so"
+    return folder / f"lib{name}.so"
 
 
 @functools.cache

@@ -1,0 +1,45 @@
+"""The benchmark's cases, from `cases.json`."""
+
+import dataclasses
+import json
+import pathlib
+from typing import Any
+
+
+@dataclasses.dataclass(frozen=True)
+class Case:
+    name: str
+    op: str
+    dtype: str
+    shape: list[int]
+    options: dict[str, Any]
+    target: list[float] = dataclasses.field(default_factory=list)  # H100 µs, forward and backward
+
+
+def load(name: str = "cases.json") -> list[Case]:
+    return [Case(**row) for row in json.loads(pathlib.Path(__file__).with_name(name).read_text())]
+
+
+# For a machine with no GPU: one case of each kind that runs in a moment.
+SMALL = [
+    Case("expand-small", "expand_as", "float32", [1785, 1], {"target": [1785, 128]}),
+    Case(
+        "depthwise-small",
+        "conv1d",
+        "float32",
+        [2, 512, 256],
+        {
+            "weight": [256, 1, 4],
+            "groups": 256,
+            "padding": [3, 0],
+            "data_format": "NLC",
+            "bias": True,
+            "activation": "silu",
+        },
+    ),
+    Case("dense-small", "conv1d", "float32", [6, 80, 89], {"weight": [80, 80, 5]}),
+    Case("dropout-small", "dropout", "float32", [512, 1024], {"rate": 0.1}),
+    Case("uniform-small", "uniform", "float32", [512, 1024], {}),
+    Case("clip-small", "clip", "float32", [512, 1024], {"min": [1024], "max": 0.5}),
+    Case("split-small", "split", "float32", [256, 1024], {"num_or_sections": 64, "axis": 1}),
+]

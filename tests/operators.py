@@ -1,0 +1,106 @@
+"""One small call of each operator, for the tests of what holds for all of them."""
+
+import dataclasses
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import jax_ops
+from tests.support import normal
+
+
+def key(seed):
+    return np.array([5, seed], np.uint32)
+
+
+def segment_ids(seed):
+    return np.sort(np.random.default_rng(seed).integers(0, 3, (8, 6), np.int32))
+
+
+def lengths(seed):
+    return np.random.default_rng(seed).integers(0, 7, 8, np.int32)
+
+
+def rate(seed):
+    return np.float32(0.25 + seed / 8)
+
+
+@dataclasses.dataclass(frozen=True)
+class Operator:
+    """`axes` names each argument's axes: "b" is the batch, "c" may be sharded too, "." may not."""
+
+    name: str
+    call: Callable
+    shapes: tuple  # of the arguments that are differentiated
+    axes: str
+    others: tuple = ()  # for the rest, a function of a seed
+
+    def __str__(self):
+        return self.name
+
+    @property
+    def floats(self):
+        return len(self.shapes)
+
+    def inputs(self, dtype, seed=0):
+        floats = [normal(10 * seed + i, shape, dtype) for i, shape in enumerate(self.shapes)]
+        return floats + [make(seed) for make in self.others]
+
+    def parted(self, args):
+        return args[: self.floats], args[self.floats :]
+
+    def function(self, implementation):
+        return lambda *args: jax.tree.leaves(self.call(*args, implementation=implementation))
+
+    def loss(self, implementation):
+        return lambda *args: sum(jnp.sin(y).sum() for y in self.function(implementation)(*args))
+
+    def value_and_gradients(self, implementation):
+        def both(*args):
+            floats, rest = self.parted(args)
+            ys, pull_back = jax.vjp(lambda *xs: self.function(implementation)(*xs, *rest), *floats)
+            return ys, pull_back([jnp.cos(y) for y in ys])
+
+        return both
+
+
+def _depthwise(data_format, **options):
+    def call(x, w, b, **kw):
+        return jax_ops.conv1d(x, w, b, groups=4, activation="silu", data_format=data_format, **options, **kw)
+
+    return call
+
+
+def _packed(x, w, state, ids, ends, **kw):
+    return jax_ops.causal_conv1d(
+        x, w, initial_state=state, segment_ids=ids, initial_segment_ids=ids[:, 0], lengths=ends,
+        return_state=True, data_format="NLC", **kw,
+    )
+
+
+def _step(x, w, state, **kw):
+    return jax_ops.causal_conv1d(x, w, initial_state=state, return_state=True, activation="silu", **kw)
+
+
+def _uniform(low, high, key, **kw):
+    return jax_ops.uniform(key, (low.shape[0], 4, 3), low.dtype, low - 9, high + 9, **kw)
+
+
+OPERATORS = [
+    Operator("expand_as", lambda x, **kw: jax_ops.expand_as(x, (x.shape[0], 3, 4), **kw), ((8, 1, 4),), "b.c"),
+    Operator("clip", jax_ops.clip, ((8, 4, 3), (4, 1), (4, 1)), "bc. c. c."),
+    Operator("split", lambda x, **kw: jax_ops.split(x, [1, 0, 4], 1, **kw), ((8, 5, 4),), "b.c"),
+    Operator("uniform", _uniform, ((8, 4, 1), (3,)), "bc. . .", (key,)),
+    Operator(
+        "dropout",
+        lambda x, residual, key, rate, **kw: jax_ops.dropout(key, x, rate, residual=residual, **kw),
+        ((8, 4, 3), (8, 4, 3)), "bc. bc. . ", (key, rate),
+    ),
+    Operator("depthwise-ncl", _depthwise("NCL", padding="same"), ((8, 4, 7), (4, 1, 3), (4,)), "bc. c.. c"),
+    Operator("depthwise-nlc", _depthwise("NLC", padding=2), ((8, 5, 4), (4, 1, 3), (4,)), "b.c c.. c"),
+    Operator("multiplier", _depthwise("NCL", stride=2), ((8, 4, 7), (8, 1, 3), (8,)), "bc. c.. c"),
+    Operator("packed", _packed, ((8, 6, 4), (4, 3), (8, 2, 4)), "b.c c. b.c b. b", (segment_ids, lengths)),
+    Operator("step", _step, ((8, 4, 1), (4, 3), (8, 4, 2)), "bc. c. bc."),
+]
