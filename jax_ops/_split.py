@@ -73,7 +73,8 @@ class Split(_Cut):
         return run(self, *operands), None
 
     def backward(self, run: Run, saved: None, cotangents: Arrays, wanted: Arrays) -> Arrays:
-        return run(Join(self.sizes, self.axis), *cotangents)
+        parts = [None if dy is None or 0 in dy.shape else dy for dy in cotangents]
+        return run(Join(self.sizes, self.axis), *parts) if present(parts) else [None]
 
 
 @dataclasses.dataclass(frozen=True)

@@ -8,6 +8,7 @@ import os
 import zlib
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+os.environ.setdefault("JAX_NUM_CPU_DEVICES", "8")  # 1 gives the meshes of a machine with one GPU
 
 import hypothesis
 import jax
@@ -15,7 +16,6 @@ import pytest
 
 from tests import emulator
 
-jax.config.update("jax_num_cpu_devices", 8)
 jax.config.update("jax_numpy_rank_promotion", "raise")
 jax.config.update("jax_numpy_dtype_promotion", "strict")
 

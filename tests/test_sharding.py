@@ -3,6 +3,7 @@
 With a GPU the same programs run on a mesh of that one device.
 """
 
+import math
 import pathlib
 import re
 import socket
@@ -19,7 +20,7 @@ from jax.sharding import PartitionSpec as P
 
 import jax_ops
 from tests.operators import OPERATORS, key
-from tests.support import BF16, F32, integers, normal
+from tests.support import BF16, F32, integers, normal, value_and_gradients
 
 MANY = jax.device_count() >= 8
 KINDS = {"explicit": AxisType.Explicit, "auto": AxisType.Auto}
@@ -29,7 +30,8 @@ each_kind = pytest.mark.parametrize("kind", KINDS)
 
 def make_mesh(kind):
     shape = (4, 2) if MANY else (1, 1)
-    return jax.make_mesh(shape, ("b", "c"), (KINDS[kind],) * 2, devices=jax.devices()[: np.prod(shape)])
+    types = (AxisType.Auto, AxisType.Explicit) if kind == "mixed" else (KINDS[kind],) * 2
+    return jax.make_mesh(shape, ("b", "c"), types, devices=jax.devices()[: np.prod(shape)])
 
 
 def specs(operator, sharded):
@@ -37,7 +39,9 @@ def specs(operator, sharded):
 
 
 def place(mesh, args, specs):
-    return [jax.device_put(x, NamedSharding(mesh, spec)) for x, spec in zip(args, specs, strict=True)]
+    return [
+        jax.device_put(x, NamedSharding(mesh, spec)) for x, spec in zip(args, specs, strict=True)
+    ]
 
 
 def run(mesh, function, *args):
@@ -46,12 +50,16 @@ def run(mesh, function, *args):
         program = jax.jit(function).lower(*args).compile()
         results = program(*args)
     text = program.as_text()
-    pattern = r"= \(?(\w+)\[[^=]* (all-gather|all-reduce|all-to-all|collective-permute|reduce-scatter)"
+    pattern = (
+        r"= \(?(\w+)\[[^=]* (all-gather|all-reduce|all-to-all|collective-permute|reduce-scatter)"
+    )
     return results, {(name, dtype) for dtype, name in re.findall(pattern, text)}, text
 
 
 def assert_same(actual, expected):
-    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, rtol=2e-5, atol=2e-5), actual, expected)
+    jax.tree.map(
+        lambda a, b: np.testing.assert_allclose(a, b, rtol=2e-5, atol=2e-5), actual, expected
+    )
 
 
 SUMS = {("all-reduce", "f32")}
@@ -71,13 +79,72 @@ SUMS = {("all-reduce", "f32")}
 )
 def test_nothing_is_gathered(operator, kind, sharded, implementation):
     mesh, args = make_mesh(kind), operator.inputs(F32)
-    both, placed = operator.value_and_gradients(implementation), place(mesh, args, specs(operator, sharded))
+    both, placed = (
+        operator.value_and_gradients(implementation),
+        place(mesh, args, specs(operator, sharded)),
+    )
     results, collectives, text = run(mesh, both, *placed)
     assert_same(results, jax.jit(both)(*args))
     assert collectives <= SUMS
     assert implementation != "cuda" or 'custom_call_target="jax_ops_' in text
     for gradient, operand in zip(results[1], placed, strict=False):
         assert gradient.sharding.is_equivalent_to(operand.sharding, operand.ndim)
+
+
+@each_operator
+def test_an_auto_batch_beside_explicit_channels(operator):
+    mesh, args, both = (
+        make_mesh("mixed"),
+        operator.inputs(F32),
+        operator.value_and_gradients("cuda"),
+    )
+    results, collectives, _ = run(mesh, both, *place(mesh, args, specs(operator, "bc")))
+    assert_same(results, jax.jit(both)(*args))
+    assert collectives <= SUMS
+
+
+@each_operator
+@each_kind
+def test_eager_calls_with_no_mesh_set(operator, kind):
+    args, function = operator.inputs(F32), operator.function("cuda")
+    assert_same(function(*place(make_mesh(kind), args, specs(operator, "b"))), function(*args))
+
+
+@each_kind
+@pytest.mark.parametrize("implementation", ["cuda", "xla"])
+def test_an_empty_operand(kind, implementation):
+    """A kernel of width 1 has a state of no positions."""
+    mesh, args = (
+        make_mesh(kind),
+        [integers(0, (4, 2, 5)), integers(1, (2, 1)), integers(2, (4, 2, 0))],
+    )
+
+    def loss(x, w, state):
+        options = dict(initial_state=state, return_state=True, implementation=implementation)
+        return sum((y**2).sum() for y in jax_ops.causal_conv1d(x, w, **options))
+
+    both = jax.value_and_grad(loss, (0, 1, 2))
+    assert_same(run(mesh, both, *place(mesh, args, [P("b"), P(), P("b")]))[0], both(*args))
+
+
+@pytest.mark.parametrize("kind", [*KINDS, "shard_map", "unchecked"])
+def test_a_gradient_penalty(kind):
+    mesh = make_mesh("auto" if kind == "auto" else "explicit")
+    conv = lambda x, w: jax_ops.causal_conv1d(x, w, activation="silu", implementation="cuda")
+    specs_in, sharded = (P("b"), P()), conv
+    if kind not in KINDS:
+        sharded = jax.shard_map(
+            conv, in_specs=specs_in, out_specs=P("b"), check_vma=kind == "shard_map"
+        )
+
+    def penalty(function):
+        slopes = jax.grad(lambda x, w: jnp.sin(function(x, w)).sum(), (0, 1))
+        return jax.grad(lambda x, w: sum((g**2).mean() for g in slopes(x, w)), (0, 1))
+
+    args = [normal(0, (4, 2, 5)), normal(1, (2, 3))]
+    results, collectives, _ = run(mesh, penalty(sharded), *place(mesh, args, specs_in))
+    assert_same(results, jax.jit(penalty(conv))(*args))
+    assert collectives <= SUMS
 
 
 @each_operator
@@ -110,8 +177,13 @@ def test_under_vmap_scan_and_checkpoint(operator, kind, mapped_axis):
         losses = jax.vmap(lambda x: operator.loss("cuda")(x, *rest))
         return lax.scan(jax.checkpoint(lambda _, x: (None, losses(x))), None, xs)[1].sum()
 
-    args, gradient = [normal(1, (2, 4, *first.shape)), *rest], jax.grad(loss, range(operator.floats))
-    results, collectives, _ = run(mesh, gradient, *place(mesh, args, [P(None, mapped_axis, *own[0]), *own[1:]]))
+    args, gradient = (
+        [normal(1, (2, 4, *first.shape)), *rest],
+        jax.grad(loss, range(operator.floats)),
+    )
+    results, collectives, _ = run(
+        mesh, gradient, *place(mesh, args, [P(None, mapped_axis, *own[0]), *own[1:]])
+    )
     assert_same(results, jax.jit(gradient)(*args))
     assert collectives <= SUMS
 
@@ -121,14 +193,18 @@ def conv_loss(x, w):
 
 
 @each_kind
-@pytest.mark.parametrize("in_specs", [(P("b"), P("b")), (P(None, None, "b"), P())], ids=["fsdp", "length"])
+@pytest.mark.parametrize(
+    "in_specs", [(P("b"), P("b")), (P(None, None, "b"), P())], ids=["fsdp", "length"]
+)
 def test_layouts_that_need_a_gather_are_right(kind, in_specs):
     mesh, args = make_mesh(kind), [integers(0, (4, 8, 16)), integers(1, (8, 1, 3))]
     placed, gradient = place(mesh, args, in_specs), jax.grad(conv_loss, (0, 1))
     results, _, _ = run(mesh, gradient, *placed)
     assert_same(results, gradient(*args))
     if kind == "explicit":
-        assert all(g.sharding.is_equivalent_to(x.sharding, 3) for g, x in zip(results, placed, strict=True))
+        assert all(
+            g.sharding.is_equivalent_to(x.sharding, 3) for g, x in zip(results, placed, strict=True)
+        )
 
 
 @pytest.mark.parametrize("kind", [*KINDS, "shard_map"])
@@ -158,8 +234,13 @@ def test_random_bits_ignore_the_sharding(kind, spec, implementation):
 
     def draws(x, sharding=None):
         options = dict(return_mask=True, implementation=implementation)
-        masks = [jax_ops.dropout(key(1), x, 0.5, broadcast_dims=dims, **options) for dims in ((), (0,), (2,))]
-        return masks, jax_ops.uniform(key(1), x.shape, BF16, out_sharding=sharding, implementation=implementation)
+        masks = [
+            jax_ops.dropout(key(1), x, 0.5, broadcast_dims=dims, **options)
+            for dims in ((), (0,), (2,))
+        ]
+        return masks, jax_ops.uniform(
+            key(1), x.shape, BF16, out_sharding=sharding, implementation=implementation
+        )
 
     results, collectives, _ = run(mesh, lambda x: draws(x, spec), *place(mesh, [x], [spec]))
     jax.tree.map(np.testing.assert_array_equal, results, draws(x))
@@ -168,10 +249,48 @@ def test_random_bits_ignore_the_sharding(kind, spec, implementation):
         assert collectives == set()
 
 
+@each_kind
+@pytest.mark.parametrize("spec", [P("b", "c"), P(None, ("b", "c"))], ids=str)
+def test_each_device_draws_only_its_part(kind, spec):
+    sharding = NamedSharding(make_mesh(kind), spec)
+    draw = lambda **kw: jax_ops.uniform(key(1), (8, 24), implementation="cuda", **kw)
+    y, collectives, text = run(sharding.mesh, lambda: draw(out_sharding=sharding))
+    np.testing.assert_array_equal(y, draw())
+    assert collectives == set()
+    (drawn,) = re.findall(r"f32\[([\d,]+)\].* custom-call\(", text)
+    assert math.prod(map(int, drawn.split(","))) == y.size // sharding.mesh.size
+    eager = draw(out_sharding=sharding)
+    np.testing.assert_array_equal(eager, y)
+    assert eager.sharding.is_equivalent_to(sharding, 2)
+
+
+def test_random_operators_inside_shard_map():
+    """There each device's block is the whole array."""
+    mesh, x = make_mesh("explicit"), normal(0, (8, 6))
+
+    def block(x, index):
+        own = jax.random.fold_in(jax.random.key(0), index)
+        noise = jax_ops.uniform(own, x.shape, minval=x - 1, maxval=x + 1, implementation="cuda")
+        return jax_ops.dropout(own, noise, 0.5, implementation="cuda")
+
+    mapped = jax.shard_map(
+        lambda x: block(x, lax.axis_index("b")), in_specs=P("b"), out_specs=P("b")
+    )
+    looped = lambda x: jnp.concatenate(
+        [block(b, i) for i, b in enumerate(jnp.split(x, mesh.shape["b"]))]
+    )
+    both = lambda f: lambda x: value_and_gradients(f, [x], x)
+    results, collectives, _ = run(mesh, both(mapped), *place(mesh, [x], [P("b")]))
+    assert_same(results, both(looped)(x))
+    assert collectives == set()
+
+
 def test_the_recipe_for_a_sharded_length():
     """The code in docs/sharding.md."""
     mesh, x, w = make_mesh("explicit"), integers(0, (2, 32, 4)), integers(1, (4, 4))
-    conv = lambda x, w, **kw: jax_ops.causal_conv1d(x, w, data_format="NLC", implementation="cuda", **kw)
+    conv = lambda x, w, **kw: jax_ops.causal_conv1d(
+        x, w, data_format="NLC", implementation="cuda", **kw
+    )
 
     @jax.shard_map(in_specs=(P(None, "b"), P()), out_specs=P(None, "b"))
     def over_length(x, w):
@@ -179,7 +298,9 @@ def test_the_recipe_for_a_sharded_length():
         return conv(x, w, initial_state=lax.ppermute(x[:, -3:], "b", to_next))
 
     gradient = lambda f: jax.value_and_grad(lambda x, w: (f(x, w) ** 2).sum(), (0, 1))
-    results, collectives, _ = run(mesh, gradient(over_length), *place(mesh, [x, w], [P(None, "b"), P()]))
+    results, collectives, _ = run(
+        mesh, gradient(over_length), *place(mesh, [x, w], [P(None, "b"), P()])
+    )
     assert_same(results, gradient(conv)(x, w))
     assert collectives <= SUMS | {("collective-permute", "f32")}
 
@@ -210,7 +331,9 @@ def test_export(operator, kind):
 
 def start(*arguments):
     command = [sys.executable, "-m", "tests.training_step", *map(str, arguments)]
-    return subprocess.Popen(command, cwd=pathlib.Path(__file__).parents[1], stdout=subprocess.PIPE, text=True)
+    return subprocess.Popen(
+        command, cwd=pathlib.Path(__file__).parents[1], stdout=subprocess.PIPE, text=True
+    )
 
 
 def finish(process):
@@ -226,8 +349,12 @@ def finish(process):
 def test_two_processes():
     with socket.create_server(("127.0.0.1", 0)) as listener:
         port = listener.getsockname()[1]
-    for process in [start("--port", port, "--process", index) for index in range(2)]:
-        assert "agrees on 4 devices" in finish(process)
+    with (
+        start("--port", port, "--process", 0) as first,
+        start("--port", port, "--process", 1) as second,
+    ):
+        assert "agrees on 4 devices" in finish(first)
+        assert "agrees on 4 devices" in finish(second)
 
 
 @pytest.mark.host

@@ -51,7 +51,9 @@ def test_hessian_and_jacobian(operator):
     for implementation in ("cuda", "xla"):
         loss = lambda x, name=implementation: operator.loss(name)(x, *rest)
         rows = lambda x, name=implementation: operator.function(name)(x, *rest)[0][:1]
-        results.append(jax.jit(lambda x, f=loss, g=rows: (jax.hessian(f)(x), jax.jacrev(g)(x)))(first))
+        results.append(
+            jax.jit(lambda x, f=loss, g=rows: (jax.hessian(f)(x), jax.jacrev(g)(x)))(first)
+        )
     assert_same(*results)
 
 
@@ -78,16 +80,24 @@ def test_scan_and_checkpoint(operator):
 def stacked(operator, in_axes, count=3):
     """Arguments for vmap, and the arguments of each of its examples."""
     drawn = [operator.inputs(F32, seed) for seed in range(count)]
-    examples = [[(row if axis is not None else drawn[0])[i] for i, axis in enumerate(in_axes)] for row in drawn]
+    examples = [
+        [(row if axis is not None else drawn[0])[i] for i, axis in enumerate(in_axes)]
+        for row in drawn
+    ]
     columns = zip(*examples, strict=True)
-    return [c[0] if axis is None else np.stack(c, axis) for c, axis in zip(columns, in_axes, strict=True)], examples
+    return [
+        c[0] if axis is None else np.stack(c, axis)
+        for c, axis in zip(columns, in_axes, strict=True)
+    ], examples
 
 
 @pytest.mark.parametrize("implementation", ["cuda", "auto"])
 def test_vmap_over_each_argument_is_one_call(operator, implementation):
     count, both = len(operator.inputs(F32)), operator.value_and_gradients(implementation)
     alone = jax.jit(both)
-    choices = [(0,) * count] + [tuple(-1 if i == j else None for j in range(count)) for i in range(count)]
+    choices = [(0,) * count] + [
+        tuple(-1 if i == j else None for j in range(count)) for i in range(count)
+    ]
     for in_axes in choices:
         args, examples = stacked(operator, in_axes)
         expected = jax.tree.map(lambda *ys: np.stack(ys), *itertools.starmap(alone, examples))
@@ -104,7 +114,9 @@ def test_the_gradient_of_nested_vmaps(operator):
 
     def gradients(implementation):
         losses = jax.vmap(jax.vmap(operator.loss(implementation), inner), outer)
-        return jax.jit(jax.value_and_grad(lambda *xs: losses(*xs).sum(), range(operator.floats)))(*args)
+        return jax.jit(jax.value_and_grad(lambda *xs: losses(*xs).sum(), range(operator.floats)))(
+            *args
+        )
 
     assert_same(gradients("cuda"), gradients("xla"))
 

@@ -45,7 +45,10 @@ def main():
         placed = jax.device_put(args, tuple(NamedSharding(mesh, s) for s in (P(), P("data"), P())))
         events.clear()
         program = jax.jit(step).lower(*placed).compile()
-        print(f"{kind.name.lower()}:", "hit" if any(e.endswith("cache_hits") for e in events) else "miss")
+        print(
+            f"{kind.name.lower()}:",
+            "hit" if any(e.endswith("cache_hits") for e in events) else "miss",
+        )
         assert "all-gather" not in program.as_text() and "all-reduce" in program.as_text()
         for actual, wanted in zip(program(*placed), expected, strict=True):
             np.testing.assert_allclose(actual.addressable_data(0), wanted, rtol=1e-5)

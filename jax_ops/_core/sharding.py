@@ -1,7 +1,8 @@
 """Cuts a call along its labelled axes, so that no device needs another's activations.
 
-Explicit axes are known while tracing, and the call goes into a `shard_map`. Auto axes are known
-only to XLA, which can partition a custom call along leading axes that all its buffers have.
+Explicit axes, and any that a result is asked to have, are known while tracing, and the call goes
+into a `shard_map`. Other Auto axes are known only to XLA, which can partition a custom call along
+leading axes that all its buffers have.
 """
 
 import math
@@ -13,7 +14,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.sharding import NamedSharding, PartitionSpec
 
-from jax_ops._core.call import Call, fill, present
+from jax_ops._core.call import Call, fill
 from jax_ops._core.kernel import Arrays, Axes, Cut, Shape
 
 Execute: TypeAlias = Callable[[Call, Arrays], Arrays]
@@ -27,6 +28,11 @@ def varying(x: Any) -> frozenset[str]:
 
 def _mesh_axes(entry: Any) -> _MeshAxes:
     return () if entry is None else entry if isinstance(entry, tuple) else (entry,)
+
+
+def _explicit_part(spec: PartitionSpec, mesh: Any) -> PartitionSpec:
+    kept = (tuple(n for n in _mesh_axes(entry) if n in mesh.explicit_axes) for entry in spec)
+    return PartitionSpec(*(names or None for names in kept))
 
 
 def is_sharded(sharding: NamedSharding | None) -> bool:
@@ -77,6 +83,13 @@ def _piece(call: Call, cuts: Mapping[Hashable, Cut], operands: Arrays) -> tuple[
     return call.replace(kernel=kernel, slots=tuple(x is not None for x in slots)), local
 
 
+def _empty_piece(x: jax.Array, spec: PartitionSpec) -> jax.Array:
+    cuts = [_mesh_axes(entry) for entry in spec]
+    shape = [size // lax.axis_size(names) for size, names in zip(x.shape, cuts, strict=True)]
+    names = sorted(varying(x).union(*cuts))
+    return lax.pcast(jnp.zeros(shape, x.dtype), tuple(names), to="varying")
+
+
 def over_explicit_axes(execute: Execute, call: Call, operands: Arrays) -> Arrays:
     """Runs `execute` on each device's piece."""
     shardings = [jax.typeof(x).sharding for x in operands]
@@ -96,7 +109,7 @@ def over_explicit_axes(execute: Execute, call: Call, operands: Arrays) -> Arrays
         for arrays in (inputs, outputs)
     )
     placed = [
-        jax.reshard(x, NamedSharding(mesh, spec))
+        jax.reshard(x, NamedSharding(mesh, _explicit_part(spec, mesh))) if mesh.explicit_axes else x
         for x, spec in zip(operands, in_specs, strict=True)
     ]
     summed_over = [
@@ -106,12 +119,17 @@ def over_explicit_axes(execute: Execute, call: Call, operands: Arrays) -> Arrays
     dtypes = [result.dtype for result in call.results(operands)]
     unrounded = call.replace(unrounded=call.unrounded or any(summed_over))
 
-    def on_device(*pieces: jax.Array) -> tuple[jax.Array, ...]:
+    def on_device(*given: jax.Array | None) -> tuple[jax.Array, ...]:
+        pieces = [
+            _empty_piece(x, spec) if piece is None else piece
+            for piece, x, spec in zip(given, placed, in_specs, strict=True)
+        ]
         cuts = {
             label: Cut(lax.axis_size(names), lax.axis_index(names))
             for label, names in chosen.items()
         }
         results = execute(*_piece(unrounded, cuts, pieces))
+        results = [lax.stop_gradient(y) if 0 in y.shape else y for y in results]
         return tuple(
             (lax.psum(y, names) if names else y).astype(dtype)
             for y, names, dtype in zip(results, summed_over, dtypes, strict=True)
@@ -120,9 +138,10 @@ def over_explicit_axes(execute: Execute, call: Call, operands: Arrays) -> Arrays
     manual = {name for names in chosen.values() for name in names}
     if not manual:
         return execute(*_piece(call, {}, placed))
+    # JAX 0.11 crashes while compiling a shard_map that is given an empty operand or cotangent.
     return jax.shard_map(
         on_device, mesh=mesh, in_specs=in_specs, out_specs=out_specs, axis_names=manual
-    )(*placed)
+    )(*(None if 0 in x.shape else x for x in placed))
 
 
 def auto_pieces(call: Call, operands: Arrays, devices: int) -> int:
@@ -136,28 +155,21 @@ def over_auto_axes(execute: Execute, call: Call, operands: Arrays, pieces: int) 
     """Turns the batch into one more group axis, and gives every operand all the group axes."""
     inputs, outputs = _labelled(call, operands)
     at, groups = call.group_axes, (*call.groups(operands), pieces)
+    in_axes = [at if 0 in axes else None for axes, _ in inputs]
     stacked = [
-        x.reshape(*shape[:at], pieces, shape[at] // pieces, *shape[at + 1 :])
-        if 0 in axes
-        else jnp.expand_dims(x, at)
+        x.reshape(*shape[:at], pieces, shape[at] // pieces, *shape[at + 1 :]) if 0 in axes else x
         for x, (axes, shape) in zip(operands, inputs, strict=True)
     ]
-
-    # `shard` sees one piece at a time, and only what it adds is kept.
     calls = []
 
-    def added(piece: jax.Array) -> Arrays:
-        local, slots = _piece(call, {0: Cut(pieces, piece)} if pieces > 1 else {}, operands)
+    def prepare(piece: jax.Array, *own: jax.Array) -> Arrays:
+        local, ready = _piece(call, {0: Cut(pieces, piece)} if pieces > 1 else {}, own)
         calls.append(local)
-        return fill(local.slots, slots)
+        return ready
 
-    fresh = jax.vmap(added, out_axes=at)(jnp.arange(pieces))
-    given = fill(call.slots, stacked)
-    slots = [new if old is None else old for old, new in zip(given, fresh, strict=True)]
+    ready = jax.vmap(prepare, (0, *in_axes), at)(jnp.arange(pieces), *stacked)
     local = calls[0].replace(group_axes=at + 1, unrounded=True, partitioned=True)
-    results = execute(
-        local, [jnp.broadcast_to(x, groups + x.shape[at + 1 :]) for x in present(slots)]
-    )
+    results = execute(local, [jnp.broadcast_to(x, groups + x.shape[at + 1 :]) for x in ready])
     return [
         (y.reshape(shape) if 0 in axes or pieces == 1 else y.sum(at)).astype(result.dtype)
         for y, (axes, shape), result in zip(results, outputs, call.results(operands), strict=True)

@@ -15,6 +15,7 @@ from jax import lax
 
 from jax_ops._core import arguments
 from jax_ops._core.kernel import Arrays, Cut, Kernel, Shape
+from jax_ops._random.multiply import high_word
 
 UNIFORM_TAG, DROPOUT_TAG = 0x554E4946, 0x44524F50  # "UNIF", "DROP"
 _WEYL = np.uint32(0x9E3779B9), np.uint32(0xBB67AE85)
@@ -53,7 +54,7 @@ def philox(key: Arrays, counter: Arrays) -> list[jax.Array]:
     (k0, k1), (c0, c1, c2, c3) = key, counter
     m0, m1 = _MULTIPLIERS
     for _ in range(10):
-        c0, c1, c2, c3 = lax.mulhi(c2, m1) ^ c1 ^ k0, c2 * m1, lax.mulhi(c0, m0) ^ c3 ^ k1, c0 * m0
+        c0, c1, c2, c3 = high_word(c2, m1) ^ c1 ^ k0, c2 * m1, high_word(c0, m0) ^ c3 ^ k1, c0 * m0
         k0, k1 = k0 + _WEYL[0], k1 + _WEYL[1]
     return [c0, c1, c2, c3]
 
@@ -64,7 +65,7 @@ def _advance(index: Index, steps: jax.Array, stride: int) -> Index:
     added = steps * low_stride
     low = index[0] + added
     carry = (low < added).astype(np.uint32)
-    return low, index[1] + lax.mulhi(steps, low_stride) + steps * high_stride + carry
+    return low, index[1] + high_word(steps, low_stride) + steps * high_stride + carry
 
 
 def _draw_run(key: jax.Array, tag: int, start: Index | None, length: int, bits: int) -> jax.Array:

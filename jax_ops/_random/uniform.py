@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.sharding import NamedSharding, PartitionSpec
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_ops._core import arguments
@@ -130,7 +130,9 @@ def _uniform(
     (y,) = apply(kernel, stream.key_words(key), None, *ready, implementation=implementation)
     if placement is None:
         return y
-    return (lax.with_sharding_constraint if kernel.sharding is None else jax.reshard)(y, placement)
+    if placement.mesh.explicit_axes:
+        return jax.reshard(y, placement)
+    return lax.with_sharding_constraint(y, placement)
 
 
 def _placement(out_sharding: Any, shape: Shape) -> NamedSharding | None:
@@ -213,10 +215,11 @@ def uniform(
             raise ValueError(f"uniform: minval must not exceed maxval, got {minval} and {maxval}.")
 
     placement = _placement(out_sharding, sizes)
-    explicit = None
-    if placement is not None and placement.mesh.explicit_axes:
-        explicit = placement.update(mesh=placement.mesh.abstract_mesh, memory_kind=None)
+    if placement and isinstance(placement.mesh, Mesh) and jax.sharding.get_abstract_mesh().empty:
+        # With no mesh set, only an operand can tell `jit` which devices to use.
+        key = jax.device_put(key, NamedSharding(placement.mesh, PartitionSpec()))
+    asked = placement and placement.update(mesh=placement.mesh.abstract_mesh, memory_kind=None)
     kernel = Uniform(
-        stream.row_major_strides(sizes), sizes, kind, (constants[0], constants[1]), explicit
+        stream.row_major_strides(sizes), sizes, kind, (constants[0], constants[1]), asked
     )
     return _uniform(key, arrays, kernel, placement, chosen)
