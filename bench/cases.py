@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import math
 import pathlib
 from typing import Any
 
@@ -14,6 +15,23 @@ class Case:
     shape: list[int]
     options: dict[str, Any]
     target: list[float] = dataclasses.field(default_factory=list)  # H100 µs, forward and backward
+
+    @property
+    def itemsize(self) -> int:
+        return int(self.dtype[-2:]) // 8
+
+    @property
+    def footprint(self) -> int:
+        """A generous estimate of the device memory that the case and its rivals take."""
+        options, size = self.options, math.prod(self.shape)
+        result = math.prod(options.get("target", self.shape))
+        if self.op == "conv1d":
+            outs, ins, _ = options["weight"]
+            result = size * outs // (ins * options.get("groups", 1) * options.get("stride", 1))
+        elif self.op == "conv_transpose1d":
+            ins, outs, _ = options["weight"]
+            result = size * outs * options.get("groups", 1) * options["stride"] // ins
+        return 8 * (size + result) * self.itemsize
 
 
 def load(name: str = "cases.json") -> list[Case]:

@@ -1,25 +1,29 @@
 """The same cases in PyTorch, causal-conv1d and fla, for those that are installed."""
 
+import functools
 import importlib
 import importlib.util
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
+from bench import workloads
+from bench.batches import Prepared, Trial
 from bench.cases import Case
-from bench.timing import Thunk
-from bench.workloads import Workload
+from bench.results import Row
+from bench.timing import has_gpu
 
 Function = Callable[..., Any]
 
 
-def _module(name: str) -> Any:
-    return importlib.import_module(name) if importlib.util.find_spec(name.split(".")[0]) else None
+def _channels_first(case: Case) -> Function:
+    last = case.options.get("data_format") == "NLC"
+    return lambda x: x.transpose(1, 2) if last else x
 
 
 def _torch_conv(torch: Any, case: Case) -> Function:
     options, functional = case.options, torch.nn.functional
     low, high = options.get("padding", (0, 0))
-    turn = (lambda x: x.transpose(1, 2)) if options.get("data_format") == "NLC" else (lambda x: x)
+    turn = _channels_first(case)
 
     def conv(x: Any, weight: Any, bias: Any = None) -> Any:
         x = turn(x) if low == high else functional.pad(turn(x), (low, high))
@@ -37,7 +41,7 @@ def _torch_conv(torch: Any, case: Case) -> Function:
     return conv
 
 
-def _torch_function(torch: Any, case: Case) -> Function | None:
+def _pytorch(torch: Any, case: Case) -> Function:
     options, functional = case.options, torch.nn.functional
     match case.op:
         case "expand_as":
@@ -47,10 +51,11 @@ def _torch_function(torch: Any, case: Case) -> Function | None:
         case "conv_transpose1d":
             named = {name: value for name, value in options.items() if name != "weight"}
             return lambda x, weight: functional.conv_transpose1d(x, weight, **named)
-        case "dropout" if options.keys() == {"rate"}:
+        case "dropout":
             return lambda x: functional.dropout(x, options["rate"])
         case "uniform":
-            return lambda: torch.rand(case.shape, dtype=getattr(torch, case.dtype), device="cuda")
+            dtype, device = getattr(torch, case.dtype), "cuda" if has_gpu() else "cpu"
+            return lambda: torch.rand(case.shape, dtype=dtype, device=device)
         case "clip":
             return lambda x, *bounds: torch.clamp(x, *(bounds or (options["min"], options["max"])))
         case "split":
@@ -58,54 +63,91 @@ def _torch_function(torch: Any, case: Case) -> Function | None:
                 p.clone(memory_format=torch.contiguous_format)
                 for p in x.chunk(options["num_or_sections"], options["axis"])
             ]
-    return None
+    raise ValueError(f"PyTorch has no {case.op}")
 
 
-def _causal_functions(case: Case) -> dict[str, Function]:
-    options = case.options
-    if case.op != "conv1d" or options["weight"][1:] != [1, 4] or options.get("padding") != [3, 0]:
-        return {}
-    last, activation = options.get("data_format") == "NLC", options.get("activation")
-    turn = (lambda x: x.transpose(1, 2)) if last else (lambda x: x)
-    found: dict[str, Function] = {}
-    if dao := _module("causal_conv1d"):
-        found["causal-conv1d"] = lambda x, w, b=None: turn(
-            dao.causal_conv1d_fn(turn(x), w[:, 0], b, activation=activation)
-        )
-    if last and (fla := _module("fla.modules.convolution")):
-        found["fla"] = lambda x, w, b=None: fla.causal_conv1d(x, w[:, 0], b, activation=activation)[
-            0
-        ]
-    return found
+def _causal_conv1d(torch: Any, case: Case) -> Function:
+    conv = importlib.import_module("causal_conv1d").causal_conv1d_fn
+    turn, activation = _channels_first(case), case.options.get("activation")
+    return lambda x, w, b=None: turn(conv(turn(x), w[:, 0], b, activation=activation))
 
 
-def thunks(case: Case, workload: Workload) -> dict[tuple[str, str], Thunk]:
-    """A thunk for each (peer, direction). Backward keeps what its forward saved."""
-    torch = _module("torch")
-    if torch is None or not torch.cuda.is_available():
-        return {}
-    torch.backends.cudnn.benchmark = True
-    torch.cuda.empty_cache()
-    inputs = [torch.from_dlpack(x).clone().requires_grad_() for x in workload.inputs]
+def _fla(torch: Any, case: Case) -> Function:
+    conv = importlib.import_module("fla.modules.convolution").causal_conv1d
+    activation = case.options.get("activation")
+    return lambda x, w, b=None: conv(x, w[:, 0], b, activation=activation)[0]
 
-    def finished(work: Thunk) -> Thunk:
-        return lambda: (work(), torch.cuda.synchronize())[1]
 
-    def both(name: str, function: Function) -> dict[tuple[str, str], Thunk]:
-        timed = {(name, "forward"): finished(lambda: function(*inputs))}
-        if inputs:
-            y = function(*inputs)
-            dy = (
-                [torch.randn_like(part) for part in y]
-                if isinstance(y, list)
-                else torch.randn_like(y)
-            )
-            timed[name, "backward"] = finished(
-                lambda: torch.autograd.grad(y, inputs, dy, retain_graph=True)
-            )
-        return timed
+_FUNCTIONS = {"PyTorch": _pytorch, "causal-conv1d": _causal_conv1d, "fla": _fla}
 
-    functions = {"PyTorch": _torch_function(torch, case), **_causal_functions(case)}
-    return {
-        key: thunk for name, f in functions.items() if f for key, thunk in both(name, f).items()
+
+def _peers_of(case: Case) -> list[str]:
+    options, installed = case.options, importlib.util.find_spec
+    fused_dropout = case.op == "dropout" and options.keys() != {"rate"}
+    short_causal = (
+        has_gpu()
+        and case.op == "conv1d"
+        and options["weight"][1:] == [1, 4]
+        and options.get("padding") == [3, 0]
+    )
+    able = {
+        "PyTorch": case.op != "causal_conv1d" and not fused_dropout,
+        "causal-conv1d": short_causal and installed("causal_conv1d"),
+        "fla": short_causal and options.get("data_format") == "NLC" and installed("fla"),
     }
+    return [name for name, can in able.items() if can]
+
+
+def _prepare(name: str, case: Case, row: Row) -> Prepared:
+    """Nothing runs until it is timed: cuDNN's search needs a quiet GPU, and is kept by thread."""
+    arrays = workloads.build(case).inputs
+
+    @functools.cache
+    def loaded() -> tuple[Any, Function, list[Any]]:
+        torch = importlib.import_module("torch")
+        if has_gpu() and not torch.cuda.is_available():
+            raise RuntimeError("this build of PyTorch cannot use the GPU; pass --no-peers")
+        torch.backends.cudnn.benchmark = True
+        inputs = [torch.from_dlpack(x).clone().requires_grad_() for x in arrays]
+        return torch, _FUNCTIONS[name](torch, case), inputs
+
+    @functools.cache
+    def saved() -> tuple[Any, Any]:
+        torch, function, inputs = loaded()
+        y = function(*inputs)
+        return y, [torch.randn_like(part) for part in (y if isinstance(y, list) else [y])]
+
+    def forward() -> None:
+        torch, function, inputs = loaded()
+        function(*inputs)
+        if has_gpu():
+            torch.cuda.synchronize()
+
+    def backward() -> None:
+        (torch, _, inputs), (y, dy) = loaded(), saved()
+        torch.autograd.grad(y, inputs, dy, retain_graph=True)
+        if has_gpu():
+            torch.cuda.synchronize()
+
+    return Prepared(
+        {(name, "forward"): forward} | ({(name, "backward"): backward} if arrays else {})
+    )
+
+
+def trials(cases: Sequence[Case]) -> list[Trial]:
+    """A peer's backward keeps what its forward saved."""
+    if not importlib.util.find_spec("torch"):
+        return []
+    return [
+        Trial(
+            "cases",
+            case.name,
+            functools.partial(_prepare, name, case),
+            # PyTorch lives in the memory that JAX's pool has not taken.
+            2 * case.footprint,
+            subject=name,
+            x64=case.dtype == "float64",
+        )
+        for case in cases
+        for name in _peers_of(case)
+    ]

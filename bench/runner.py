@@ -1,51 +1,110 @@
-"""Checks one workload's results, then times it beside its rivals."""
+"""Compiles a workload's functions side by side, and compares their results."""
 
 import concurrent.futures
 import functools
 import os
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
-from bench import timing
+from bench.results import DIRECTIONS, Row
 from bench.workloads import Function, Workload, random
 
-DIRECTIONS = ("forward", "backward")
+Key = tuple[str, str]  # who, direction
+Program = functools.partial  # an executable and its arguments
+
+# Level 2 times the same candidates as the default, without comparing their outputs.
+TUNED = {"xla_gpu_autotune_level": 2}
+UNTUNED = {"xla_gpu_autotune_level": 0}
+
+_COMPILERS = concurrent.futures.ThreadPoolExecutor(os.cpu_count())
 
 
-def _backward(function: Function) -> Function:
-    def gradients(fixed: Any, inputs: Any, cotangents: Any) -> Any:
-        floats = lambda *xs: [y for y in jax.tree.leaves(function(fixed, *xs)) if y.dtype != bool]
-        return jax.vjp(floats, *inputs)[1](cotangents)
+class Call(NamedTuple):
+    function: Function
+    args: tuple[Any, ...]
+    options: Mapping[str, Any] = TUNED
+
+
+def backward(function: Function, wanted: slice = slice(None)) -> Function:
+    """The gradients of some of the inputs, as a function of (fixed, inputs, cotangents)."""
+
+    def gradients(fixed: Any, inputs: list[jax.Array], cotangents: Any) -> Any:
+        def floats(*chosen: jax.Array) -> list[jax.Array]:
+            xs = list(inputs)
+            xs[wanted] = chosen
+            return [y for y in jax.tree.leaves(function(fixed, *xs)) if y.dtype != bool]
+
+        return jax.vjp(floats, *inputs[wanted])[1](cotangents)
 
     return gradients
 
 
-def compiled(
-    workload: Workload, functions: Mapping[str, Function]
-) -> dict[tuple[str, str], timing.Thunk]:
-    """A thunk for each (function, direction). They are compiled side by side."""
+def cotangents(workload: Workload) -> list[jax.Array]:
+    if len(workload.work) == 1:
+        return []
+    outputs = jax.tree.leaves(jax.eval_shape(workload.ours, workload.fixed, *workload.inputs))
+    return [random(9 + i, y.shape, y.dtype) for i, y in enumerate(outputs) if y.dtype != bool]
+
+
+def calls(
+    workload: Workload, functions: Mapping[str, Function], dy: list[jax.Array]
+) -> dict[Key, Call]:
     fixed, inputs = workload.fixed, workload.inputs
-    outputs = jax.tree.leaves(jax.eval_shape(workload.ours, fixed, *inputs))
-    cotangents = [random(9 + i, y.shape, y.dtype) for i, y in enumerate(outputs) if y.dtype != bool]
-    jobs = {}
-    with concurrent.futures.ThreadPoolExecutor(os.cpu_count()) as pool:
-        for name, function in functions.items():
-            passes = [
-                (function, (fixed, *inputs)),
-                (_backward(function), (fixed, inputs, cotangents)),
-            ]
-            # The reference is never timed, so tuning it would only cost time.
-            options = {"xla_gpu_autotune_level": 0} if name == "reference" else None
-            for direction, (each, args), _ in zip(DIRECTIONS, passes, workload.work, strict=False):
-                jobs[name, direction] = (
-                    pool.submit(jax.jit(each).lower(*args).compile, options),
-                    args,
-                )
-    return {key: functools.partial(job.result(), *args) for key, (job, args) in jobs.items()}
+    found = {}
+    for name, function in functions.items():
+        # The reference is never timed, so tuning it would only cost time.
+        options = UNTUNED if name == "reference" else TUNED
+        found[name, "forward"] = Call(function, (fixed, *inputs), options)
+        if dy:
+            found[name, "backward"] = Call(backward(function), (fixed, inputs, dy), options)
+    return found
+
+
+def compile_all(wanted: Mapping[Key, Call], row: Row | None = None) -> dict[Key, Program]:
+    """Calls of one direction that lower to the same text share one program.
+
+    With a `row`, a call that fails is recorded there and left out. With none, it raises.
+    """
+
+    def failed(key: Key, error: Exception) -> None:
+        if row is None:
+            raise error
+        row.fail(key[0], error)
+
+    def build(lowered: Any, call: Call) -> Program:
+        return functools.partial(lowered.compile(dict(call.options)), *call.args)
+
+    jobs, distinct, programs = {}, {}, {}
+    for key, call in wanted.items():
+        try:
+            lowered = jax.jit(call.function).lower(*call.args)
+        except Exception as error:
+            failed(key, error)
+            continue
+        text = (key[1], str(call.options), lowered.as_text())
+        if text not in distinct:
+            distinct[text] = _COMPILERS.submit(build, lowered, call)
+        jobs[key] = distinct[text]
+    for key, job in jobs.items():
+        try:
+            programs[key] = job.result()
+        except Exception as error:
+            failed(key, error)
+    return programs
+
+
+def compiled(workload: Workload, functions: Mapping[str, Function]) -> dict[Key, Program]:
+    """A thunk for each (function, direction)."""
+    return compile_all(calls(workload, functions, cotangents(workload)))
+
+
+def memory(program: Program) -> Any:
+    """XLA's account of the program's buffers."""
+    executable: Any = program.func
+    return executable.memory_analysis()
 
 
 @jax.jit
@@ -65,19 +124,17 @@ def check(name: str, actual: Any, expected: Any, tensor_cores: bool) -> None:
             )
 
 
-def run(
-    name: str,
-    workload: Workload,
-    rivals: Mapping[str, Function],
-    peers: Mapping[tuple[str, str], timing.Thunk],
-) -> dict[str, list[float]]:
-    """The microseconds of "ours", of each rival and of each peer, forward and backward."""
-    thunks = compiled(workload, {"reference": workload.reference, "ours": workload.ours, **rivals})
-    for direction, work in zip(DIRECTIONS, workload.work, strict=False):
-        expected = thunks.pop(("reference", direction))()
-        check(f"{name} {direction}", thunks["ours", direction](), expected, work.operations > 0)
-    thunks.update(peers)
-    times: dict[str, list[float]] = {}
-    for (who, _), us in zip(thunks, timing.measure(list(thunks.values())), strict=True):
-        times.setdefault(who, []).append(float(np.round(us, 2)))
-    return times
+def verify(
+    row: Row, programs: Mapping[Key, Program], who: str, reference: str, tensor_cores: bool
+) -> None:
+    """Fails `who` in `row` if its results are not the reference's, or cannot be compared."""
+    for direction in DIRECTIONS:
+        if (who, direction) not in programs:
+            continue
+        try:
+            if (reference, direction) not in programs:
+                raise RuntimeError(f'unchecked, since "{reference}" did not compile')
+            actual, expected = programs[who, direction](), programs[reference, direction]()
+            check(direction, actual, expected, tensor_cores)
+        except Exception as error:
+            row.fail(who, error)

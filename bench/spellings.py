@@ -12,6 +12,7 @@ ACTIVATIONS: dict[str | None, Callable[[jax.Array], jax.Array]] = {
     "silu": jax.nn.silu,
     "gelu": lambda y: jax.nn.gelu(y, approximate=False),
 }
+_PAD_MODES = {"reflect": "reflect", "replicate": "edge", "circular": "wrap"}
 
 
 def conv(
@@ -25,11 +26,16 @@ def conv(
     padding: Any = (0, 0),
     groups: int = 1,
     data_format: str = "NCL",
+    padding_mode: str = "zeros",
     activation: str | None = None,
+    precision: str | None = None,
     spread: int = 1,
 ) -> jax.Array:
     """`spelling` is "usual", "height-1" or, for a depthwise convolution, "slices"."""
     axis = data_format.index("L")
+    if padding_mode != "zeros":
+        sides = [tuple(padding) if i == axis else (0, 0) for i in range(3)]
+        x, padding = jnp.pad(x, sides, _PAD_MODES[padding_mode]), (0, 0)
     if spelling == "usual":
         layout = data_format.replace("L", "W")
         y = lax.conv_general_dilated(
@@ -41,6 +47,7 @@ def conv(
             (dilation,),
             (layout, "OIW", layout),
             groups,
+            precision=precision,
         )
     elif spelling == "height-1":
         layout = data_format.replace("L", "HW")
@@ -53,6 +60,7 @@ def conv(
             (1, dilation),
             (layout, "OIHW", layout),
             groups,
+            precision=precision,
         ).squeeze(axis)
     else:
         config = [

@@ -1,6 +1,7 @@
-"""Device time from CUPTI, through JAX's profiler, with a cold L2; wall time where there is no GPU."""
+"""The clocks: device time from CUPTI, through JAX's profiler, with a cold L2; and wall time."""
 
 import functools
+import itertools
 import pathlib
 import statistics
 import tempfile
@@ -10,10 +11,24 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+
+import jax_ops
 
 Thunk = Callable[[], Any]  # returns once its work is done, or returns JAX arrays
+Launches = list[tuple[str, float]]  # names and microseconds
 REPEATS = 9
+_SLOW_US, _SLOW_REPEATS = 5000, 3
 _FLUSH_BYTES = 192 << 20
+
+
+class Sample(NamedTuple):
+    us: float
+    launches: Sequence[tuple[str, float]] = ()
+
+
+# A thunk that fails gets its exception in place of a sample.
+Clock = Callable[[Sequence[Thunk]], Sequence[Sample | Exception]]
 
 
 def has_gpu() -> bool:
@@ -41,44 +56,81 @@ def _device_events(folder: str) -> list[Any]:
     return sorted(events, key=lambda event: event.start_ns)
 
 
-def launches(thunks: Sequence[Thunk], repeats: int = REPEATS) -> list[list[tuple[str, float]]]:
-    """For each thunk, the name and microseconds of everything that its median run launched."""
+def _total(run: Launches) -> float:
+    return sum(us for _, us in run)
+
+
+def launches(thunks: Sequence[Thunk], repeats: int | Sequence[int] = REPEATS) -> list[Launches]:
+    """For each thunk, everything that its median run launched. All share one profiler session."""
+    counts = [repeats] * len(thunks) if isinstance(repeats, int) else repeats
     for thunk in (lambda: empty_l2(_filler()), *thunks):
         jax.block_until_ready(thunk())
     options = jax.profiler.ProfileOptions()
     options.python_tracer_level = 0
     with tempfile.TemporaryDirectory() as folder:
         with jax.profiler.trace(folder, profiler_options=options):
-            for thunk in thunks:
-                for _ in range(repeats):
+            for thunk, count in zip(thunks, counts, strict=True):
+                for _ in range(count):
                     empty_l2(_filler()).block_until_ready()
                     jax.block_until_ready(thunk())
-        runs: list[list[tuple[str, float]]] = []
+        runs: list[Launches] = []
         for event in _device_events(folder):
             if dict(event.stats).get("hlo_module") == "jit_empty_l2":
                 runs.append([])
             else:
                 runs[-1].append((event.name, event.duration_ns / 1000))
-    if len(runs) != len(thunks) * repeats:
-        raise RuntimeError(f"the profiler saw {len(runs)} of {len(thunks) * repeats} runs")
-    by_time = functools.partial(sorted, key=lambda run: sum(us for _, us in run))
-    return [by_time(runs[i : i + repeats])[repeats // 2] for i in range(0, len(runs), repeats)]
+    if len(runs) != sum(counts):
+        raise RuntimeError(f"the profiler saw {len(runs)} of {sum(counts)} runs")
+    rest = iter(runs)
+    return [sorted(itertools.islice(rest, count), key=_total)[count // 2] for count in counts]
+
+
+def elapsed(thunk: Thunk) -> float:
+    start = time.perf_counter()
+    jax.block_until_ready(thunk())
+    return (time.perf_counter() - start) * 1e6
 
 
 def wall_time(thunk: Thunk, repeats: int = REPEATS) -> float:
-    times = []
-    for _ in range(repeats + 1):
-        start = time.perf_counter()
-        jax.block_until_ready(thunk())
-        times.append((time.perf_counter() - start) * 1e6)
-    return statistics.median(times[1:])
+    """The median microseconds, after one run to warm up."""
+    elapsed(thunk)
+    return statistics.median(elapsed(thunk) for _ in range(repeats))
 
 
-def measure(thunks: Sequence[Thunk]) -> list[float]:
-    """The median microseconds of each thunk."""
+def one_by_one(
+    measure: Callable[[Thunk], float], thunks: Sequence[Thunk]
+) -> list[Sample | Exception]:
+    samples: list[Sample | Exception] = []
+    for thunk in thunks:
+        try:
+            samples.append(Sample(measure(thunk)))
+        except Exception as error:
+            samples.append(error)
+    return samples
+
+
+def wall_clock(thunks: Sequence[Thunk]) -> list[Sample | Exception]:
+    return one_by_one(wall_time, thunks)
+
+
+def device_clock(thunks: Sequence[Thunk]) -> list[Sample | Exception]:
+    """Wall time stands in where there is no GPU."""
     if not has_gpu():
-        return [wall_time(thunk) for thunk in thunks]
-    return [sum(us for _, us in run) for run in launches(thunks)]
+        return wall_clock(thunks)
+    # A first run finds the thunks that fail, which would end the session, and those that are slow.
+    samples = one_by_one(functools.partial(wall_time, repeats=1), thunks)
+    counts = {
+        i: _SLOW_REPEATS if sample.us > _SLOW_US else REPEATS
+        for i, sample in enumerate(samples)
+        if isinstance(sample, Sample)
+    }
+    try:
+        runs = launches([thunks[i] for i in counts], list(counts.values())) if counts else []
+    except Exception as error:
+        return [error if i in counts else sample for i, sample in enumerate(samples)]
+    for i, run in zip(counts, runs, strict=True):
+        samples[i] = Sample(_total(run), run) if run else RuntimeError("the profiler saw no launch")
+    return samples
 
 
 class Limits(NamedTuple):
@@ -95,13 +147,18 @@ class Limits(NamedTuple):
 def limits() -> Limits:
     """This machine's copy bandwidth, matrix rate and shortest call."""
     size, dtype = (8192, jnp.bfloat16) if has_gpu() else (1024, jnp.float32)
-    key = jax.random.key(0)
-    big, square = (
-        jax.random.bits(key, (4 * size * size,)),
-        jax.random.normal(key, (size, size), dtype),
-    )
-    one, invert, multiply = big[:1], jax.jit(jnp.invert), jax.jit(jnp.matmul)
-    copy, product, empty = measure(
-        [lambda: invert(big), lambda: multiply(square, square), lambda: invert(one)]
-    )
+    key = np.zeros(2, np.uint32)
+    big = jax_ops.uniform(key, (4 * size * size,))
+    square = jax_ops.uniform(key, (size, size), dtype, -1, 1)
+    one, negate = jax.device_put(np.ones(1, np.float32)), jax.jit(jnp.negative)
+    # cuBLAS sets the rate, and needs no search through Triton kernels.
+    multiply = jax.jit(jnp.matmul, compiler_options={"xla_gpu_enable_triton_gemm": False})
+    times = []
+    for sample in device_clock(
+        [lambda: negate(big), lambda: multiply(square, square), lambda: negate(one)]
+    ):
+        if isinstance(sample, Exception):
+            raise sample
+        times.append(sample.us)
+    copy, product, empty = times
     return Limits(2 * big.nbytes / copy, 2 * size**3 / product, empty)

@@ -15,6 +15,7 @@ from bench import spellings
 from bench.cases import Case
 
 Function = Callable[..., Any]  # of (fixed, *inputs)
+_HOST_DRAWS = 1 << 20  # so few take NumPy less time than a compilation would
 
 
 class Work(NamedTuple):
@@ -33,6 +34,9 @@ class Workload:
 
 
 def random(seed: int, shape: Sequence[int], dtype: Any, scale: float = 1.0) -> jax.Array:
+    if math.prod(shape) <= _HOST_DRAWS:
+        draws = np.random.default_rng(seed).uniform(-scale, scale, shape)
+        return jax.device_put(draws.astype(jnp.dtype(dtype)))
     return jax_ops.uniform(np.array([0, seed], np.uint32), shape, dtype, -scale, scale)
 
 
@@ -59,8 +63,8 @@ def _convolution(case: Case, x: jax.Array) -> Workload:
     transposed = case.op == "conv_transpose1d"
     inputs = [x, random(1, shape, x.dtype, math.prod(shape[1:]) ** -0.5)]
     if options.pop("bias", False):
-        inputs.append(random(2, shape[:1], x.dtype))
-    ours = lambda _, *xs, **kw: getattr(jax_ops, case.op)(*xs, **options, **kw)
+        inputs.append(random(2, [shape[1] * groups if transposed else shape[0]], x.dtype))
+    ours = lambda _, *xs, **kw: getattr(jax_ops, case.op)(*xs, **(options | kw))
     written = spellings.conv_transpose if transposed else spellings.conv
 
     def spelled(name: str) -> Function:
@@ -72,7 +76,8 @@ def _convolution(case: Case, x: jax.Array) -> Workload:
     products = 0 if depthwise else (x if transposed else y).size * math.prod(shape[1:])
     operations = products * x.dtype.itemsize
     work = [Work(_bytes(inputs, y), operations), Work(_bytes(inputs, inputs, y), 2 * operations)]
-    return Workload(inputs, ours, {name: spelled(name) for name in names}, work, spelled(names[-1]))
+    rivals = {name: spelled(name) for name in names}
+    return Workload(inputs, ours, rivals, work, rivals[names[-1]])
 
 
 def _causal_conv1d(case: Case, x: jax.Array) -> Workload:
@@ -96,7 +101,8 @@ def _causal_conv1d(case: Case, x: jax.Array) -> Workload:
         )
 
     work = [Work(2 * _bytes(x, fixed))] + [Work(3 * _bytes(x))] * (not stateful)
-    return Workload(inputs, ours, {"usual": _plain(ours)}, work, _plain(ours), fixed)
+    plain = _plain(ours)
+    return Workload(inputs, ours, {"usual": plain}, work, plain, fixed)
 
 
 def _generators(function: Function) -> dict[str, Function]:
