@@ -15,7 +15,7 @@ import tqdm
 from bench import timing
 from bench.results import Row
 
-_BATCH_TRIALS = 32
+_BATCH_TRIALS = 36
 _HOST_BYTES = 4 << 30
 _LISTED_LAUNCHES = 8
 

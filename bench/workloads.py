@@ -95,10 +95,9 @@ def _causal_conv1d(case: Case, x: jax.Array) -> Workload:
             np.cumsum(starts < case.options["documents"], 1, np.int32)
         )
 
-    def ours(fixed: dict[str, Any], *xs: jax.Array, **kw: Any) -> Any:
-        return jax_ops.causal_conv1d(
-            *xs, activation="silu", data_format=data_format, return_state=stateful, **fixed, **kw
-        )
+    def ours(fixed: dict[str, Any], *xs: Any, **kw: Any) -> Any:
+        kw |= {"activation": "silu", "data_format": data_format, "return_state": stateful}
+        return jax_ops.causal_conv1d(*xs, **fixed, **kw)
 
     work = [Work(2 * _bytes(x, fixed))] + [Work(3 * _bytes(x))] * (not stateful)
     plain = _plain(ours)

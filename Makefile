@@ -1,0 +1,76 @@
+# Each target sets up what it needs, in a virtual environment of its own.
+#
+#   make bench ARGS="--no-peers mamba"    the benchmark; ARGS=--help lists its modes
+#   make test ARGS=tests/test_clip.py     the tests, on the GPU if there is one
+#   make lint                             ruff, mypy and clang-format
+#   make clean
+#
+# JAX_OPS_CUDA=OFF builds without the kernels. JAX="jax==0.10.2" pins JAX in a new VENV.
+
+PYTHON ?= python3
+VENV ?= .venv
+JAX ?= jax
+export JAX_OPS_CUDA ?= AUTO
+
+BUILD := build/$(patsubst .%,%,$(notdir $(VENV)))
+TOOLS := $(BUILD)/tools
+WHEEL = $$(ls $(BUILD)/wheel/*.whl)
+PIP := $(VENV)/bin/python -m pip --disable-pip-version-check install --quiet
+SOURCES := pyproject.toml $(shell find xla_ext) $(shell find jax_ops -name '*.py' -o -name '*.pyi')
+
+ifeq ($(shell nvidia-smi -L >/dev/null 2>&1 && echo driver),driver)
+EXTRAS := bench,cuda13
+else
+EXTRAS := bench
+endif
+
+MODULE := $(VENV)/module-$(JAX_OPS_CUDA)
+needs = $(MODULE) $(VENV)/needs-$(EXTRAS)-$(1)
+
+.PHONY: bench test lint clean
+.NOTPARALLEL:
+
+bench: $(call needs,bench)
+	$(VENV)/bin/python -m bench $(ARGS)
+
+test: $(call needs,test)
+	$(VENV)/bin/python -m pytest --numprocesses auto --maxprocesses 4 $(ARGS)
+
+lint: $(call needs,test) $(call needs,lint)
+	$(VENV)/bin/ruff check .
+	$(VENV)/bin/ruff format --check .
+	$(VENV)/bin/mypy
+	find xla_ext tests \( -name '*.h' -o -name '*.cc' -o -name '*.cu' -o -name '*.cuh' \) \
+	  -exec $(VENV)/bin/clang-format --dry-run --Werror {} +
+
+clean:
+	rm -rf build $(VENV)
+
+$(VENV)/created:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and \
+	  "jax-ops needs Python 3.11 or newer. Name one: make PYTHON=python3.12")'
+	$(PYTHON) -m venv $(VENV)
+	$(PIP) 'pip>=25.1'
+	touch $@
+
+# The build requirements pin an old jaxlib, so they get an environment apart. Keeping it, where pip
+# would make a new one each time, is what makes rebuilds incremental.
+$(TOOLS)/installed: pyproject.toml $(VENV)/created
+	$(VENV)/bin/python -m venv $(TOOLS)
+	$(TOOLS)/bin/python -c 'import tomllib; \
+	  print(*tomllib.load(open("$<", "rb"))["build-system"]["requires"], sep="\n")' >$(TOOLS)/needs.txt
+	$(TOOLS)/bin/python -m pip --disable-pip-version-check install --quiet --no-compile \
+	  -r $(TOOLS)/needs.txt build 'cmake>=3.26' ninja
+	touch $@
+
+$(MODULE): $(SOURCES) $(TOOLS)/installed
+	rm -rf $(BUILD)/wheel $(VENV)/module-*
+	PATH="$(abspath $(TOOLS))/bin:$$PATH" python -m build --wheel --no-isolation \
+	  --outdir $(BUILD)/wheel -Cbuild-dir=$(BUILD)/native
+	$(PIP) --force-reinstall --no-deps $(WHEEL)
+	touch $@
+
+# `bench` is an extra of the package; `test` and `lint` are dependency groups.
+$(VENV)/needs-$(EXTRAS)-%: pyproject.toml | $(MODULE)
+	$(PIP) "$(WHEEL)[$(EXTRAS)]" '$(JAX)' $(addprefix --group ,$(filter-out bench,$*))
+	touch $@
