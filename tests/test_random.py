@@ -198,7 +198,8 @@ def test_the_rate_has_no_gradient(implementation):
 
 def test_backward_saves_only_the_key():
     function = lambda x: jax_ops.dropout(KEY, x, 0.5)
-    assert [leaf.shape for leaf in jax.tree.leaves(jax.vjp(function, jnp.ones(64))[1])] == [(2,)]
+    saved = jax.tree.leaves(jax.vjp(function, jnp.ones(64))[1])
+    assert [leaf.shape for leaf in saved if leaf.size] == [(2,)]
     assert (
         custom_calls(jax.grad(lambda x: (function(x) ** 2).sum()), jnp.ones(64)) == ["dropout"] * 2
     )

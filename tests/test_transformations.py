@@ -45,6 +45,14 @@ def test_gradients_to_second_order(operator, implementation, x64):
     check_grads(function, jax.device_put(floats), order=2, modes=["rev"], eps=1e-6)
 
 
+def test_one_trace_differentiated_for_each_argument_in_turn(operator):
+    args, everything = operator.inputs(F32), tuple(range(operator.floats))
+    expected = jax.jit(jax.grad(operator.loss("xla"), everything))(*args)
+    for argnums in (everything, everything[:1], everything[-1:], everything):
+        loss = jax.jit(operator.loss("cuda"))  # a new jaxpr around the operator's cached one
+        assert_same(jax.grad(loss, argnums)(*args), tuple(expected[i] for i in argnums))
+
+
 def test_hessian_and_jacobian(operator):
     first, *rest = operator.inputs(F32)
     results = []

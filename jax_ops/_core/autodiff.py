@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import lax
 from jax.custom_derivatives import SymbolicZero
 
@@ -34,8 +35,8 @@ def _plain_function(operator: str) -> Callable[..., Arrays]:
 
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
-class _Wanted:
-    """The abstract value of each operand that is being differentiated, and None for the rest."""
+class _Operands:
+    """The abstract value of each operand that is present."""
 
     avals: tuple[Any, ...]
 
@@ -46,31 +47,38 @@ def _differentiable(kernel: Kernel, implementation: Implementation, *operands: A
 
 
 def _forward(kernel: Kernel, implementation: Implementation, *primals: Any) -> tuple[Arrays, Any]:
+    # A jaxpr that is differentiated for different operands in turn keeps only the latest structure
+    # of its residuals. So the structure ignores which are perturbed, and a shape says it instead.
+    perturbed = jnp.zeros((0, *(int(x is not None and x.perturbed) for x in primals)), bool)
     operands = [None if x is None else x.value for x in primals]
-    avals = tuple(jax.typeof(x.value) if x is not None and x.perturbed else None for x in primals)
+    avals = tuple(None if x is None else jax.typeof(x) for x in operands)
+    inexact = [x is not None and jnp.issubdtype(x.dtype, jnp.inexact) for x in avals]
     run = functools.partial(dispatch.run, implementation=implementation)
-    results, saved = kernel.forward(run, operands, [aval is not None for aval in avals])
-    return list(results), (_Wanted(avals), saved)
+    results, saved = kernel.forward(run, operands, inexact)
+    return list(results), (_Operands(avals), perturbed, saved)
 
 
 def _backward(
     kernel: Kernel, implementation: Implementation, residuals: Any, cotangents: Arrays
 ) -> tuple[Any, ...]:
-    wanted, saved = residuals
+    operands, perturbed, saved = residuals
+    wanted = [
+        x if flag else None for x, flag in zip(operands.avals, perturbed.shape[1:], strict=True)
+    ]
     cotangents = [None if isinstance(ct, SymbolicZero) else ct for ct in cotangents]
     given = [ct for ct in cotangents if ct is not None]
-    avals = [aval for aval in wanted.avals if aval is not None]
+    avals = [aval for aval in wanted if aval is not None]
     if not given or not avals:
-        return (None,) * len(wanted.avals)
+        return (None,) * len(wanted)
     # Inside shard_map, a parameter that the devices share has its gradient added up before it is
     # rounded.
     unrounded = any(sharding.varying(given[0]) - aval.mat.varying for aval in avals)
     run = functools.partial(dispatch.run, implementation=implementation, unrounded=unrounded)
-    structs = [None if aval is None else Struct(aval.shape, aval.dtype) for aval in wanted.avals]
+    structs = [None if aval is None else Struct(aval.shape, aval.dtype) for aval in wanted]
     gradients = kernel.backward(run, saved, cotangents, structs)
     return tuple(
         None if aval is None or gradient is None else _conform(gradient, aval)
-        for gradient, aval in zip(gradients, wanted.avals, strict=True)
+        for gradient, aval in zip(gradients, wanted, strict=True)
     )
 
 

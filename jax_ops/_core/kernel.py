@@ -107,7 +107,10 @@ class Kernel:
         return self, operands
 
     def forward(self, run: "Run", operands: Arrays, wanted: Sequence[bool]) -> tuple[Arrays, Any]:
-        """The results under differentiation, and what `backward` needs."""
+        """The results under differentiation, and what `backward` needs.
+
+        `wanted` marks the operands whose gradients may be asked for.
+        """
         return run(self, *operands), operands
 
     def backward(
