@@ -223,8 +223,8 @@ def clip(
         jnp.broadcast_shapes(x.shape, *shapes)
     except (ValueError, TypeError):
         raise ValueError(
-            f"clip: the shapes of x {x.shape}, min {shapes[0]} and max {shapes[1]} do not broadcast "
-            "together. Counted from the right, their sizes must be equal or 1."
+            f"clip: the shapes of x {x.shape}, min {shapes[0]} and max {shapes[1]} do not "
+            "broadcast together. Counted from the right, their sizes must be equal or 1."
         ) from None
     if min is None and max is None:
         return x

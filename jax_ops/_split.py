@@ -103,7 +103,8 @@ def _check_count(count: int) -> None:
     if not 1 <= count <= MAX_PARTS:
         advice = " For more equal parts, reshape x and index the new axis." if count else ""
         raise ValueError(
-            f"split: num_or_sections asks for {count} parts, but must give 1 to {MAX_PARTS}.{advice}"
+            f"split: num_or_sections asks for {count} parts, but must give 1 to {MAX_PARTS}."
+            + advice
         )
 
 

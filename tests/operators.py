@@ -68,20 +68,31 @@ class Operator:
 
 def _depthwise(data_format, **options):
     def call(x, w, b, **kw):
-        return jax_ops.conv1d(x, w, b, groups=4, activation="silu", data_format=data_format, **options, **kw)
+        return jax_ops.conv1d(
+            x, w, b, groups=4, activation="silu", data_format=data_format, **options, **kw
+        )
 
     return call
 
 
 def _packed(x, w, state, ids, ends, **kw):
     return jax_ops.causal_conv1d(
-        x, w, initial_state=state, segment_ids=ids, initial_segment_ids=ids[:, 0], lengths=ends,
-        return_state=True, data_format="NLC", **kw,
+        x,
+        w,
+        initial_state=state,
+        segment_ids=ids,
+        initial_segment_ids=ids[:, 0],
+        lengths=ends,
+        return_state=True,
+        data_format="NLC",
+        **kw,
     )
 
 
 def _step(x, w, state, **kw):
-    return jax_ops.causal_conv1d(x, w, initial_state=state, return_state=True, activation="silu", **kw)
+    return jax_ops.causal_conv1d(
+        x, w, initial_state=state, return_state=True, activation="silu", **kw
+    )
 
 
 def _uniform(low, high, key, **kw):
@@ -89,18 +100,34 @@ def _uniform(low, high, key, **kw):
 
 
 OPERATORS = [
-    Operator("expand_as", lambda x, **kw: jax_ops.expand_as(x, (x.shape[0], 3, 4), **kw), ((8, 1, 4),), "b.c"),
+    Operator(
+        "expand_as",
+        lambda x, **kw: jax_ops.expand_as(x, (x.shape[0], 3, 4), **kw),
+        ((8, 1, 4),),
+        "b.c",
+    ),
     Operator("clip", jax_ops.clip, ((8, 4, 3), (4, 1), (4, 1)), "bc. c. c."),
     Operator("split", lambda x, **kw: jax_ops.split(x, [1, 0, 4], 1, **kw), ((8, 5, 4),), "b.c"),
     Operator("uniform", _uniform, ((8, 4, 1), (3,)), "bc. . .", (key,)),
     Operator(
         "dropout",
         lambda x, residual, key, rate, **kw: jax_ops.dropout(key, x, rate, residual=residual, **kw),
-        ((8, 4, 3), (8, 4, 3)), "bc. bc. . ", (key, rate),
+        ((8, 4, 3), (8, 4, 3)),
+        "bc. bc. . ",
+        (key, rate),
     ),
-    Operator("depthwise-ncl", _depthwise("NCL", padding="same"), ((8, 4, 7), (4, 1, 3), (4,)), "bc. c.. c"),
-    Operator("depthwise-nlc", _depthwise("NLC", padding=2), ((8, 5, 4), (4, 1, 3), (4,)), "b.c c.. c"),
+    Operator(
+        "depthwise-ncl",
+        _depthwise("NCL", padding="same"),
+        ((8, 4, 7), (4, 1, 3), (4,)),
+        "bc. c.. c",
+    ),
+    Operator(
+        "depthwise-nlc", _depthwise("NLC", padding=2), ((8, 5, 4), (4, 1, 3), (4,)), "b.c c.. c"
+    ),
     Operator("multiplier", _depthwise("NCL", stride=2), ((8, 4, 7), (8, 1, 3), (8,)), "bc. c.. c"),
-    Operator("packed", _packed, ((8, 6, 4), (4, 3), (8, 2, 4)), "b.c c. b.c b. b", (segment_ids, lengths)),
+    Operator(
+        "packed", _packed, ((8, 6, 4), (4, 3), (8, 2, 4)), "b.c c. b.c b. b", (segment_ids, lengths)
+    ),
     Operator("step", _step, ((8, 4, 1), (4, 3), (8, 4, 2)), "bc. c. bc."),
 ]

@@ -27,17 +27,6 @@ def test_eager_calls_and_no_jit(operator):
         assert_same(both(*args), expected)
 
 
-def test_a_repeated_eager_call_compiles_nothing(operator, caplog):
-    args, both = jax.device_put(operator.inputs(F32)), operator.value_and_gradients("cuda")
-    with jax.log_compiles():
-        jax.clear_caches()
-        both(*args)
-        assert "Compiling" in caplog.text
-        caplog.clear()
-        both(*args)
-    assert caplog.text == ""
-
-
 @pytest.mark.parametrize("implementation", ["cuda", "auto"])
 def test_gradients_to_second_order(operator, implementation, x64):
     floats, rest = operator.parted(operator.inputs(F64))

@@ -112,8 +112,8 @@ def _residual(residual: Any, x: jax.Array) -> jax.Array:
         )
     if array.dtype not in (x.dtype, accumulator(x.dtype)):
         raise TypeError(
-            f"dropout: residual has type {array.dtype}, but must have x's, {x.dtype}, or be float32 "
-            "beside a half-precision x."
+            f"dropout: residual has type {array.dtype}, but must have x's, {x.dtype}, or be "
+            "float32 beside a half-precision x."
         )
     return array
 

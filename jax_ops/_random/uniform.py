@@ -204,7 +204,8 @@ def uniform(
             raise TypeError(f"uniform: {name} has type {value.dtype}, but must be real.")
         if not arguments.broadcasts_to(value.shape, sizes):
             raise ValueError(
-                f"uniform: {name} has shape {value.shape}, which does not broadcast to shape {sizes}."
+                f"uniform: {name} has shape {value.shape}, which does not broadcast to "
+                f"shape {sizes}."
             )
         constants.append(float(value) if fixed else 0.0)
         arrays.append(None if fixed else value)
