@@ -1,4 +1,11 @@
-"""Builds the host emulator and makes `implementation="cuda"` run on it."""
+"""Builds the host emulator and makes `implementation="cuda"` run on it.
+
+With AddressSanitizer preloaded, a sanitized build is used. The C++ runtime must be preloaded too,
+or the sanitizer cannot pass exceptions on:
+
+    LD_PRELOAD="$(c++ -print-file-name=libasan.so) $(c++ -print-file-name=libstdc++.so)" \\
+        ASAN_OPTIONS=detect_leaks=0 pytest -s tests/test_handlers.py
+"""
 
 import ctypes
 import fcntl
@@ -51,6 +58,11 @@ def load():
         }
     )
     return library
+
+
+def targets():
+    library = load()
+    return [library.target_name(i).decode() for i in range(library.target_count())]
 
 
 def launches():
