@@ -252,24 +252,26 @@ def test_bad_arguments():
         jax_ops.accelerate(conv, implementation="fast")
 
 
-@pytest.mark.parametrize("kind", ["explicit", "auto", "shard_map", "shard_map-unchecked"])
+@pytest.mark.parametrize("kind", ["explicit", "auto", "shard_map", "unchecked", "inside"])
 @pytest.mark.parametrize("name", ["nnx-causal", "equinox", "equinox-transpose"])
 def test_a_sharded_batch_is_not_gathered(name, kind):
     layer, weights, x = LAYERS[name]()
     devices = jax.devices()[:2]
     types = (AxisType.Auto if kind == "auto" else AxisType.Explicit,)
     mesh = jax.make_mesh((len(devices),), ("b",), types, devices=devices)
-    sharded = layer
-    if kind.startswith("shard_map"):
-        specs = {"in_specs": (P(), P("b")), "out_specs": P("b"), "check_vma": kind == "shard_map"}
-        sharded = jax.shard_map(jax.jit(layer), **specs)
+    mapped = functools.partial(jax.shard_map, in_specs=(P(), P("b")), out_specs=P("b"))
+    ours = {
+        "shard_map": accelerate(mapped(jax.jit(layer))),
+        "unchecked": accelerate(mapped(layer, check_vma=False)),
+        "inside": mapped(accelerate(layer)),
+    }.get(kind, accelerate(layer))
     step = lambda f: jax.jit(jax.value_and_grad(lambda *xs: (f(*xs) ** 2).sum(), (0, 1)))
     expected = step(layer)(weights, x)
     with jax.set_mesh(mesh):
         args = jax.device_put(weights, P()), jax.device_put(x, P("b"))
-        program = step(accelerate(sharded)).lower(*args).compile()
+        program = step(ours).lower(*args).compile()
         assert_equal(program(*args), expected)
-        assert not operations(accelerate(sharded), *args) & {"convolution", "pad", "add"}
+        assert not operations(ours, *args) & {"convolution", "pad", "add"}
     assert 'custom_call_target="jax_ops_' in program.as_text()
     assert "all-gather" not in program.as_text()
 

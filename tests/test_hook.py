@@ -10,6 +10,8 @@ import numpy as np
 import pytest
 from flax import nnx
 from jax import lax
+from jax.sharding import AxisType
+from jax.sharding import PartitionSpec as P
 
 import jax_ops
 from tests.layers import assert_equal, assert_same_function, linen_layer, nnx_layer, operations
@@ -139,3 +141,17 @@ def test_a_flax_layer_trains_on_the_kernels_by_default():
     layer, weights = nnx_layer(nnx.Conv, 4, 4, 3, feature_group_count=4, conv_general_dilated=hook)
     step = jax.value_and_grad(lambda weights: layer(weights, x).sum())
     assert custom_calls(step, weights) == ["depthwise", "depthwise_backward"]
+
+
+@pytest.mark.parametrize("manual", [False, True])
+def test_with_a_sharded_batch(manual):
+    devices = jax.devices()[:2]
+    mesh = jax.make_mesh((len(devices),), ("b",), (AxisType.Explicit,), devices=devices)
+    ours, original = both(feature_group_count=4)
+    if manual:
+        ours = jax.shard_map(ours, in_specs=(P("b"), P()), out_specs=P("b"))
+    x, weight = integers(0, (2, 4, 9)), integers(1, (4, 1, 3))
+    step = lambda f: jax.jit(jax.grad(lambda *xs: (f(*xs) ** 2).sum(), (0, 1)))
+    expected = step(original)(x, weight)
+    with jax.set_mesh(mesh):
+        assert_equal(step(ours)(jax.device_put(x, P("b")), jax.device_put(weight, P())), expected)
