@@ -95,10 +95,9 @@ def _causal_conv1d(case: Case, x: jax.Array) -> Workload:
             np.cumsum(starts < case.options["documents"], 1, np.int32)
         )
 
-    def ours(fixed: dict[str, Any], *xs: Any, **kw: Any) -> Any:
-        kw |= {"activation": "silu", "data_format": data_format, "return_state": stateful}
-        return jax_ops.causal_conv1d(*xs, **fixed, **kw)
-
+    conv: Function = jax_ops.causal_conv1d
+    options = {"activation": "silu", "data_format": data_format, "return_state": stateful}
+    ours = lambda fixed, *xs, **kw: conv(*xs, **options, **fixed, **kw)
     work = [Work(2 * _bytes(x, fixed))] + [Work(3 * _bytes(x))] * (not stateful)
     plain = _plain(ours)
     return Workload(inputs, ours, {"usual": plain}, work, plain, fixed)
