@@ -75,6 +75,7 @@ SUMS = {("all-reduce", "f32")}
         ("explicit", "bc", "auto"),
         ("explicit", "bc", "xla"),
         ("auto", "b", "cuda"),
+        ("auto", "bc", "xla"),
     ],
 )
 def test_nothing_is_gathered(operator, kind, sharded, implementation):
@@ -286,7 +287,7 @@ def test_random_operators_inside_shard_map():
 
 
 def test_the_recipe_for_a_sharded_length():
-    """The code in docs/sharding.md."""
+    """The recipe in docs/sharding.md."""
     mesh, x, w = make_mesh("explicit"), integers(0, (2, 32, 4)), integers(1, (4, 4))
     conv = lambda x, w, **kw: jax_ops.causal_conv1d(
         x, w, data_format="NLC", implementation="cuda", **kw
