@@ -47,8 +47,8 @@ def _equal(first, second):
 
 
 def assert_all(flags):
-    flags = jax.tree.map(bool, jax.device_get(flags))
-    assert all(jax.tree.leaves(flags)), flags
+    leaves = jax.tree.leaves_with_path(jax.device_get(flags))
+    assert [jax.tree_util.keystr(path) for path, flag in leaves if not flag] == []
 
 
 def assert_equal(first, second):
