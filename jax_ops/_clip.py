@@ -147,7 +147,7 @@ class ClipBackward(Kernel):
             passed, dhigh = share(high, raised, dy)
         dx, dlow = (passed, None) if low is None else share(x, low, passed)
         wholes = zip((dx, dlow, dhigh), self.whole, strict=True)
-        sums = zip((dlow, dhigh), self.summed, strict=True)
+        sums: Any = zip((dlow, dhigh), self.summed, strict=True)
         return [g if wanted else None for g, wanted in wholes] + [
             plain_sum(g, self.axes) if wanted else None for g, wanted in sums
         ]

@@ -260,9 +260,12 @@ def test_each_device_draws_only_its_part(kind, spec):
     assert collectives == set()
     (drawn,) = re.findall(r"f32\[([\d,]+)\].* custom-call\(", text)
     assert math.prod(map(int, drawn.split(","))) == y.size // sharding.mesh.size
-    eager = draw(out_sharding=sharding)
-    np.testing.assert_array_equal(eager, y)
-    assert eager.sharding.is_equivalent_to(sharding, 2)
+    for no_mesh_set in (
+        draw(out_sharding=sharding),
+        jax.jit(lambda: draw(out_sharding=sharding))(),
+    ):
+        np.testing.assert_array_equal(no_mesh_set, y)
+        assert no_mesh_set.sharding.is_equivalent_to(sharding, 2)
 
 
 def test_random_operators_inside_shard_map():

@@ -68,7 +68,9 @@ class Depthwise(_Depthwise):
     def signature(self, x: Struct, weight: Struct, bias: Any, state: Any, taps: Any) -> Signature:
         labels = self.labels()
         y = Result(self.geometry.out_shape(x.shape, *weight.shape), x.dtype, labels[0])
-        return Signature(labels, [y, Result(*state, labels[0]) if self.step else None])
+        return Signature(
+            labels, [y, Result(state.shape, x.dtype, labels[0]) if self.step else None]
+        )
 
     def plain(self, x: jax.Array, weight: jax.Array, bias: Any, state: Any, taps: Any) -> Arrays:
         axis, following = self.geometry.length_axis, None
@@ -103,8 +105,8 @@ class DepthwiseBackward(_Depthwise):
     def signature(self, *operands: Any) -> Signature:
         labels = self.labels()
         results = [
-            Result(*operands[slot], labels[slot], summed=slot in (1, 2)) if wanted else None
-            for slot, wanted in enumerate(self.wanted)
+            Result(x.shape, x.dtype, labels[slot], summed=slot in (1, 2)) if wanted else None
+            for slot, (x, wanted) in enumerate(zip(operands, self.wanted, strict=False))
         ]
         return Signature([*labels, labels[0]], results)
 

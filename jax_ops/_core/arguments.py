@@ -71,7 +71,7 @@ def is_sequence(value: Any) -> bool:
 
 def shape_of(function: str, name: str, value: Any) -> Shape:
     return tuple(
-        size
+        cast(int, size)
         if jax.export.is_symbolic_dim(size)
         else integer(function, f"a size in {name}", size, 0)
         for size in (value if is_sequence(value) else [value])

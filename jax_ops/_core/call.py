@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
 from jax_ops._core.kernel import (
     Arrays,
@@ -74,7 +75,8 @@ class Call:
             axes = tuple(0 if x.shape[0] == size else None for x in operands)
             inputs = [x if axis == 0 else x[0] for x, axis in zip(operands, axes, strict=True)]
             return jax.vmap(self.replace(group_axes=self.group_axes - 1).plain, axes)(*inputs)
-        values = present(self.kernel.plain(*fill(self.slots, operands)))
+        # A closed-over constant can arrive as a NumPy array, whose arithmetic differs.
+        values = present(self.kernel.plain(*fill(self.slots, map(jnp.asarray, operands))))
         return [
             y if y.dtype == result.dtype else y.astype(result.dtype)
             for y, result in zip(values, self.results(operands), strict=True)

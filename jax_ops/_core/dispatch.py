@@ -100,10 +100,10 @@ def _jvp(primals: Arrays, tangents: Arrays, *, call: Call) -> tuple[Arrays, Arra
         pairs = zip(fill(live, values), primals, strict=True)
         return call.plain(*(primal if value is None else value for value, primal in pairs))
 
-    inputs = (
+    point, direction = (
         tuple(x for x, used in zip(side, live, strict=True) if used) for side in (primals, tangents)
     )
-    _, changes = jax.jvp(of_live, *inputs)
+    _, changes = jax.jvp(of_live, point, direction)
     results = kernel_p.bind(*primals, call=call)
     return results, [
         ad.Zero(jax.typeof(y).to_tangent_aval()) if change.dtype == jax.dtypes.float0 else change

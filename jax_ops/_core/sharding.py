@@ -7,7 +7,7 @@ leading axes that all its buffers have.
 
 import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeGuard
 
 import jax
 import jax.numpy as jnp
@@ -35,7 +35,7 @@ def _explicit_part(spec: PartitionSpec, mesh: Any) -> PartitionSpec:
     return PartitionSpec(*(names or None for names in kept))
 
 
-def is_sharded(sharding: NamedSharding | None) -> bool:
+def is_sharded(sharding: NamedSharding | None) -> TypeGuard[NamedSharding]:
     return sharding is not None and any(entry is not None for entry in sharding.spec)
 
 

@@ -123,8 +123,8 @@ class RandomKernel(Kernel):
             length *= shape[outer]
         if origin is None and outer == 0:
             return _draw_run(key, tag, None, length, bits).reshape(shape)
-        start = (np.uint32(0), np.uint32(0)) if origin is None else (origin[0], origin[1])
-        start = tuple(jnp.broadcast_to(word, shape[:outer]) for word in start)
+        low, high = (np.uint32(0), np.uint32(0)) if origin is None else (origin[0], origin[1])
+        start = jnp.broadcast_to(low, shape[:outer]), jnp.broadcast_to(high, shape[:outer])
         for axis in range(outer):
             start = _advance(
                 start, lax.broadcasted_iota(np.uint32, shape[:outer], axis), self.strides[axis]
