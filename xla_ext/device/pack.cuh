@@ -78,7 +78,13 @@ struct Pack {
   static JAX_OPS_DEVICE Pack repeat(Bits value) {
     Pack pack{};
     JAX_OPS_UNROLL
-    for (int i = 0; i < N; ++i) pack.set_bits(i, value);
+    for (int i = 0; i < N; ++i) {
+      if constexpr (kBits < 32 && kBytes >= 4) {
+        pack.words[i * kBits / 32] = value * (~0u / ((1u << kBits) - 1));
+      } else {
+        pack.set_bits(i, value);
+      }
+    }
     return pack;
   }
 
@@ -167,6 +173,17 @@ struct Pack {
     store_each(to, first, last);
   }
 
+  // The first `count` elements, and the rest of `other`'s.
+  JAX_OPS_DEVICE Pack spliced(int count, Pack other) const {
+    JAX_OPS_UNROLL
+    for (int i = 0; i < kWords; ++i) {
+      const int own = count * kBits - 32 * i;
+      const uint32_t theirs = own >= 32 ? 0 : ~0u << most(own, 0);
+      other.words[i] = (words[i] & ~theirs) | (other.words[i] & theirs);
+    }
+    return other;
+  }
+
   // Drops element 0 and appends `value`. It lets a rolled loop fill a pack.
   JAX_OPS_DEVICE void push(Bits value) {
     if constexpr (N == 1) {
@@ -228,17 +245,34 @@ JAX_OPS_DEVICE void store_as(void* data, Type type, int64_t index, Acc value) {
   }
 }
 
-// Elements [index, index + count) of `data` as broadcast by `layout`, with 1 <= count <= N.
+// Where an index lies in an array that is broadcast.
+struct Located {
+  Layout::Place at;
+  int64_t offset;
+
+  JAX_OPS_DEVICE Located(const Layout& layout, int64_t index)
+      : at(layout.place(index)), offset(layout.offset(at)) {}
+};
+
+// `count` elements of `data` as broadcast by `layout`, with 1 <= count <= N.
 template <int N, typename T>
-JAX_OPS_DEVICE Pack<T, N> load_broadcast(const T* data, const Layout& layout, int64_t index,
+JAX_OPS_DEVICE Pack<T, N> load_broadcast(const T* data, const Layout& layout, Located first,
                                          int count) {
   using P = Pack<T, N>;
-  Layout::Place at = layout.place(index);
-  int64_t offset = layout.offset(at);
+  auto [at, offset] = first;
+  const auto repeated = [&](int64_t from) {
+    return P::repeat(Pack<T, 1>::load(data + from).bits(0));
+  };
   if (JAX_OPS_LIKELY(N == 1 || at.column + N <= layout.size(0))) {
-    if (N == 1 || layout.stride(0) == 0) return P::repeat(Pack<T, 1>::load(data + offset).bits(0));
+    if (N == 1 || layout.stride(0) == 0) return repeated(offset);
     if (JAX_OPS_LIKELY(P::aligned(data + offset))) return P::load(data + offset);
     return P::load_each(data + offset, 0, N);
+  }
+  if (layout.stride(0) == 0 &&
+      layout.size(0) >= N) {  // the end of one run and the start of the next
+    const int left = static_cast<int>(layout.size(0) - at.column);
+    return repeated(offset).spliced(
+        left, repeated(left < count ? layout.row_offset(at.row + 1) : offset));
   }
   P pack{};
   JAX_OPS_ROLLED

@@ -24,7 +24,8 @@ struct Broadcast {
     JAX_OPS_ROLLED
     for (int i = 0; i < plan.repeats && index < plan.words; ++i, index += step) {
       const int count = pack_count<kVector>(plan.words - index);
-      if (i == 0 || !plan.periodic) pack = load_broadcast<kVector>(x, plan.layout, index, count);
+      if (i == 0 || !plan.periodic)
+        pack = load_broadcast<kVector>(x, plan.layout, {plan.layout, index}, count);
       pack.store(y + index, 0, count);
     }
   }

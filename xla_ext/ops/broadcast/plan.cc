@@ -6,7 +6,8 @@ namespace jax_ops::broadcast {
 namespace {
 
 constexpr int64_t kRepeats = 4;
-constexpr int64_t kPeriodicRepeats = 4;
+// Distant stores are slower, so a vector that is cheap to gather is stored fewer times.
+constexpr int64_t kCheapRepeats = 2;
 // Threads take one vector each until there are this many blocks.
 constexpr int64_t kBusyBlocks = 2048;
 // Vectors in a cache line: a spacing that is a multiple keeps every warp on whole lines.
@@ -36,8 +37,10 @@ Plan make_plan(Shape source, Shape target, int element_bytes) {
   const int64_t spare = vectors / (kBusyBlocks * kThreads);
   const int64_t cycle = period(plan.layout, per_vector);
   plan.periodic = cycle != 0 && 2 * cycle <= vectors;
+  const bool cheap = plan.layout.size(0) >= kWarp * per_vector;
   plan.repeats =
-      clamped(spare, 1, plan.periodic ? least(kPeriodicRepeats, vectors / cycle) : kRepeats);
+      clamped(spare, 1,
+              plan.periodic ? least(cheap ? kCheapRepeats : kRepeats, vectors / cycle) : kRepeats);
   const int64_t spacing = plan.periodic ? round_up(kThreads, cycle) : kThreads;
   plan.spacing = Divider(spacing);
   plan.grid = {ceil_div(ceil_div(vectors, spacing * plan.repeats) * spacing, kThreads), kThreads};

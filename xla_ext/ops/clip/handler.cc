@@ -26,8 +26,11 @@ Input bound_input(const Call& call, size_t slot, const std::string& name, const 
 }
 
 Inputs read_inputs(const Call& call, const Buffer& result) {
-  return {array_input("x", call.operand(0, "x"), result), bound_input(call, 1, "min", result),
-          bound_input(call, 2, "max", result)};
+  Inputs inputs{array_input("x", call.operand(0, "x"), result), bound_input(call, 1, "min", result),
+                bound_input(call, 2, "max", result)};
+  const Buffer &low = call.operands[1], &high = call.operands[2];
+  inputs.alike = low && high && low.shape == high.shape && !inputs.low.whole;
+  return inputs;
 }
 
 }  // namespace
@@ -44,7 +47,7 @@ void handle_forward(const Call& call) {
 void handle_backward(const Call& call) {
   call.expect_slots(4, 6);
   const Buffer& dy = call.operand(3, "dy");
-  const Inputs inputs = read_inputs(call, dy);
+  Inputs inputs = read_inputs(call, dy);
   const std::vector<Buffer>& out = call.results;
   for (int i = 0; i < 3; ++i) out[i].expect_like("a full-size gradient", dy);
   const Cotangents cotangents{dy.data, out[0].data, out[1].data, out[2].data};
@@ -60,6 +63,8 @@ void handle_backward(const Call& call) {
     if (dy.elements() == 0) device::fill_zero(call.stream, out[i].data, out[i].bytes());
   }
   if (dy.elements() == 0) return;
+  inputs.fixed =
+      call.operands[1].shape.broadcasts_to(summed) && call.operands[2].shape.broadcasts_to(summed);
   const reduce::Plan plan =
       reduce::make_plan(dy.shape, summed, dy.type, dy.element_bytes, 2, out[5].bytes());
   const reduce::Partials partials({{reduce::sums_of(out[3]), reduce::sums_of(out[4])}}, plan.parts,

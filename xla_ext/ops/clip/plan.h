@@ -18,6 +18,8 @@ struct Input {
 
 struct Inputs {
   Input x, low, high;
+  bool alike;          // both bounds are broadcast, and in the same way
+  bool fixed = false;  // both are the same for all terms of a sum
 };
 
 // What the backward pass reads and writes at full size. Null results are skipped.
@@ -26,11 +28,8 @@ struct Cotangents {
   void *dx, *dlow, *dhigh;
 };
 
-// Each thread of an elementwise kernel takes this many vectors.
-inline constexpr int kVectorsPerThread = 1;
-
 constexpr device::Grid elementwise_grid(int64_t bytes) {
-  return {ceil_div(bytes, kThreads * kVectorsPerThread * kVectorBytes), kThreads};
+  return {ceil_div(bytes, kThreads * kVectorBytes), kThreads};
 }
 
 void launch_forward(device::Stream stream, Type type, int64_t elements, const Inputs& inputs,

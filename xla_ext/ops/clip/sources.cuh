@@ -23,8 +23,23 @@ JAX_OPS_DEVICE Pack<T, N> load_input(const Input& input, int64_t index, int coun
   const T* data = static_cast<const T*>(input.data);
   if (!data) return Pack<T, N>::repeat(input.constant);
   if (input.whole) return Pack<T, N>::load(data + index, 0, count);
-  return load_broadcast<N>(data, input.layout, index, count);
+  return load_broadcast<N>(data, input.layout, {input.layout, index}, count);
 }
+
+template <typename T, int N>
+struct Bounds {
+  Pack<T, N> low, high;
+
+  static JAX_OPS_DEVICE Bounds load(const Inputs& inputs, int64_t index, int count) {
+    if (!inputs.alike)
+      return {load_input<T, N>(inputs.low, index, count),
+              load_input<T, N>(inputs.high, index, count)};
+    const Layout& layout = inputs.low.layout;
+    const Located first(layout, index);
+    return {load_broadcast<N>(static_cast<const T*>(inputs.low.data), layout, first, count),
+            load_broadcast<N>(static_cast<const T*>(inputs.high.data), layout, first, count)};
+  }
+};
 
 template <typename T>
 struct Forward {
@@ -32,23 +47,24 @@ struct Forward {
 
   template <int N>
   struct Loaded {
-    Pack<T, N> x, low, high;
+    Pack<T, N> x;
+    Bounds<T, N> bounds;
   };
 
   T* y;
   Inputs inputs;
 
   template <int N>
-  JAX_OPS_DEVICE Loaded<N> load(int64_t index, int count) const {
-    return {load_input<T, N>(inputs.x, index, count), load_input<T, N>(inputs.low, index, count),
-            load_input<T, N>(inputs.high, index, count)};
+  JAX_OPS_DEVICE Loaded<N> load(int64_t index, int count, std::nullptr_t) const {
+    return {load_input<T, N>(inputs.x, index, count), Bounds<T, N>::load(inputs, index, count)};
   }
 
   template <int N>
   JAX_OPS_DEVICE void evaluate(const Loaded<N>& in, int64_t index, int first, int last,
                                Value<T>* values) const {
     JAX_OPS_UNROLL
-    for (int i = 0; i < N; ++i) values[i] = smaller(larger(in.x[i], in.low[i]), in.high[i]);
+    for (int i = 0; i < N; ++i)
+      values[i] = smaller(larger(in.x[i], in.bounds.low[i]), in.bounds.high[i]);
     Pack<T, N>::of(values).store(y + index, first, last);
   }
 };
@@ -62,17 +78,26 @@ struct Backward {
 
   template <int N>
   struct Loaded {
-    Pack<T, N> dy, x, low, high;
+    Pack<T, N> dy, x;
+    Bounds<T, N> bounds;
   };
 
   Cotangents to;
   Inputs inputs;
 
   template <int N>
-  JAX_OPS_DEVICE Loaded<N> load(int64_t index, int count) const {
+  JAX_OPS_DEVICE Loaded<N> load(int64_t index, int count, const Bounds<T, N>& fixed) const {
     return {Pack<T, N>::load(static_cast<const T*>(to.dy) + index, 0, count),
-            load_input<T, N>(inputs.x, index, count), load_input<T, N>(inputs.low, index, count),
-            load_input<T, N>(inputs.high, index, count)};
+            load_input<T, N>(inputs.x, index, count),
+            inputs.fixed ? fixed : Bounds<T, N>::load(inputs, index, count)};
+  }
+
+  template <int N, int kOutputs>
+  JAX_OPS_DEVICE Bounds<T, N> load_fixed(int64_t index) const {
+    if (!inputs.fixed) return {};
+    const auto bounds = Bounds<T, kOutputs>::load(inputs, index, kOutputs);
+    if constexpr (kOutputs == N) return bounds;
+    return {Pack<T, N>::repeat(bounds.low.bits(0)), Pack<T, N>::repeat(bounds.high.bits(0))};
   }
 
   template <int N>
@@ -83,7 +108,8 @@ struct Backward {
     V dx[N], *dlow = values, *dhigh = values + N;
     JAX_OPS_UNROLL
     for (int i = 0; i < N; ++i) {
-      const V x = in.x[i], low = in.low[i], high = in.high[i], raised = larger(x, low);
+      const V x = in.x[i], low = in.bounds.low[i], high = in.bounds.high[i],
+              raised = larger(x, low);
       const V outer = raised == high ? in.dy[i] * high_tie : in.dy[i];
       const V passed = raised <= high ? outer : 0, inner = x == low ? passed * low_tie : passed;
       dx[i] = x >= low ? inner : 0;

@@ -20,24 +20,35 @@ struct Dropout {
   DropoutArrays arrays;
   Draws draws;
 
-  JAX_OPS_DEVICE void operator()() const {
-    const Share<N> share(plan);
-    if (share.group >= plan.groups) return;
-    const In* x = static_cast<const In*>(arrays.x) + share.group * arrays.x_stride;
-    const Out* residual = static_cast<const Out*>(arrays.residual);
+  // kFull is for a thread whose chunks are all whole and aligned, and needs none of the tests.
+  template <bool kFull>
+  JAX_OPS_DEVICE void run(const Share<N>& share) const {
+    const int step = kFull ? N * kThreads : share.step;
+    const auto count = [&](int c) {
+      return kFull             ? N
+             : c < plan.chunks ? pack_count<N>(plan.elements - share.first - c * step)
+                               : 0;
+    };
+    const auto load = [&]<typename T>(const T* from, int c) {
+      return kFull ? Pack<T, N>::load(from + c * step) : load_chunk<N>(from + c * step, count(c));
+    };
+    const auto store = [&]<typename T>(T* to, int c, const Pack<T, N>& chunk) {
+      to += share.group * plan.elements + share.first + c * step;
+      kFull ? chunk.store(to) : store_chunk(to, count(c), chunk);
+    };
 
-    int counts[kDropoutChunks];
-    Pack<In, N> inputs[kDropoutChunks] = {};
+    Pack<In, N> inputs[kDropoutChunks];
     Pack<Out, N> residuals[kDropoutChunks] = {};
     JAX_OPS_UNROLL
     for (int c = 0; c < kDropoutChunks; ++c) {
-      const int64_t element = share.first + c * share.step;
-      counts[c] = c < plan.chunks ? pack_count<N>(plan.elements - element) : 0;
-      if (counts[c] == 0) continue;
-      inputs[c] = load_chunk<N>(x + element, counts[c]);
-      if (!residual) continue;
-      residuals[c] =
-          load_chunk<N>(residual + share.group * arrays.residual_stride + element, counts[c]);
+      inputs[c] =
+          load(static_cast<const In*>(arrays.x) + share.group * arrays.x_stride + share.first, c);
+    }
+    JAX_OPS_UNROLL
+    for (int c = 0; c < kDropoutChunks && arrays.residual; ++c) {
+      residuals[c] = load(static_cast<const Out*>(arrays.residual) +
+                              share.group * arrays.residual_stride + share.first,
+                          c);
     }
 
     const Philox<uint16_t, kDropoutTag> stream(draws, share.group);
@@ -48,27 +59,43 @@ struct Dropout {
     const V scale = 1 / (1 - rate);
     const uint32_t threshold = static_cast<uint32_t>(rintf(static_cast<float>(rate) * 65536.f));
 
+    Pack<uint16_t, N> drawn[kDropoutChunks] = {};
+    if (JAX_OPS_LIKELY(kFull && stream.is_straight())) {
+      JAX_OPS_UNROLL
+      for (int c = 0; c < kDropoutChunks; ++c)
+        drawn[c] = stream.draw_straight(share.first, c * kThreads);
+    } else {
+      JAX_OPS_UNROLL
+      for (int c = 0; c < kDropoutChunks; ++c) {
+        if (count(c)) drawn[c] = stream.draw(share.first + c * step, count(c));
+      }
+    }
+
     JAX_OPS_UNROLL
     for (int c = 0; c < kDropoutChunks; ++c) {
-      if (counts[c] == 0) continue;
-      const int64_t element = share.first + c * share.step;
-      const auto drawn = stream.draw(element, counts[c]);
       V values[N];
       JAX_OPS_UNROLL
-      for (int i = 0; i < N; ++i) values[i] = drawn.bits(i) >= threshold ? inputs[c][i] * scale : 0;
-      if (residual) {
+      for (int i = 0; i < N; ++i)
+        values[i] = drawn[c].bits(i) >= threshold ? inputs[c][i] * scale : 0;
+      if (arrays.residual) {
         JAX_OPS_UNROLL
         for (int i = 0; i < N; ++i) values[i] += residuals[c][i];
       }
-      const int64_t index = share.group * plan.elements + element;
-      store_chunk(static_cast<Out*>(arrays.y) + index, counts[c], Pack<Out, N>::of(values));
-      if (arrays.mask) {
-        Pack<uint8_t, N> kept{};
-        JAX_OPS_UNROLL
-        for (int i = 0; i < N; ++i) kept.set_bits(i, drawn.bits(i) >= threshold);
-        store_chunk(arrays.mask + index, counts[c], kept);
-      }
+      store(static_cast<Out*>(arrays.y), c, Pack<Out, N>::of(values));
+      if (JAX_OPS_LIKELY(!arrays.mask)) continue;
+      Pack<uint8_t, N> kept{};
+      JAX_OPS_UNROLL
+      for (int i = 0; i < N; ++i) kept.set_bits(i, drawn[c].bits(i) >= threshold);
+      store(arrays.mask, c, kept);
     }
+  }
+
+  JAX_OPS_DEVICE void operator()() const {
+    const Share<N> share(plan);
+    if (share.group >= plan.groups) return;
+    const bool aligned = uint32_t(share.group * plan.elements) % N == 0;
+    JAX_OPS_LIKELY(aligned && share.is_full(plan, kDropoutChunks)) ? run<true>(share)
+                                                                   : run<false>(share);
   }
 };
 

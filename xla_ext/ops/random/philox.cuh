@@ -27,6 +27,15 @@ class Philox {
     }
   }
 
+  // Whether each chunk of the group is a whole block, and they follow each other.
+  JAX_OPS_DEVICE bool is_straight() const {
+    return layout_.rank() == 1 && layout_.stride(0) == 1 && origin_ % kPerBlock == 0;
+  }
+
+  JAX_OPS_DEVICE Block draw_straight(int64_t first, int chunks_later) const {
+    return block((origin_ + first) / kPerBlock + uint32_t(chunks_later));
+  }
+
   // The draws of elements [element, element + count).
   JAX_OPS_DEVICE Block draw(int64_t element, int count) const {
     Layout::Place at = layout_.place(element);
@@ -84,6 +93,12 @@ struct Share {
     const auto [quotient, tile] = plan.tiles.divide(thread >> plan.team_bits);
     group = quotient;
     first = tile * plan.chunks * step + (thread & ((1 << plan.team_bits) - 1)) * N;
+  }
+
+  // Whether the thread has `chunks` whole chunks, and the block is one team.
+  JAX_OPS_DEVICE bool is_full(const Plan& plan, int chunks) const {
+    return step == N * kThreads && plan.chunks == chunks &&
+           first + (chunks - 1) * N * kThreads + N <= plan.elements;
   }
 };
 

@@ -14,6 +14,8 @@ inline constexpr int kUniformChunks = 8;
 inline constexpr int kDropoutChunks = 2;
 inline constexpr int kDropoutChunk = 8;
 
+inline constexpr int kBusyBlocks = 64;
+
 // Which draws each group's elements get.
 struct Draws {
   const uint32_t* key;
@@ -35,7 +37,7 @@ struct Plan {
 inline Plan make_plan(int64_t groups, int64_t elements, int chunk, int max_chunks) {
   const int64_t in_group = ceil_div(elements, chunk);
   // A small draw is spread over more threads instead.
-  const int chunks = clamped(groups * in_group / (kNominalMultiprocessors * 1024), 1, max_chunks);
+  const int chunks = groups * in_group >= kThreads * max_chunks * kBusyBlocks ? max_chunks : 1;
   const int team_bits = ceil_log2(least<int64_t>(ceil_div(in_group, chunks), kThreads));
   const int64_t tiles = ceil_div(in_group, chunks << team_bits);
   return {{ceil_div(groups * tiles << team_bits, kThreads), kThreads},

@@ -44,10 +44,13 @@ struct Uniform {
     }
   }
 
+  template <bool kSigned = true>
   static JAX_OPS_DEVICE Pack<T, N> round_down(const V (&values)[N]) {
     Pack<T, N> pack{};
     if constexpr (std::is_same_v<T, bf16>) {
-      const auto lowered = [](uint32_t bits) { return bits + (bits >> 31) * 0xffff; };
+      const auto lowered = [](uint32_t bits) {
+        return kSigned ? bits + (bits >> 31) * 0xffff : bits;
+      };
       JAX_OPS_UNROLL
       for (int i = 0; i < N; i += 2) {
         pack.words[i / 2] = device::pick_bytes(lowered(device::as_bits(values[i])),
@@ -72,7 +75,7 @@ struct Uniform {
     Pack<T, N> pack{};
     if (bound.data) {
       const T* data = static_cast<const T*>(bound.data) + group * bound.group_stride;
-      pack = load_broadcast<N>(data, bound.layout, element, count);
+      pack = load_broadcast<N>(data, bound.layout, {bound.layout, element}, count);
     }
     JAX_OPS_UNROLL
     for (int i = 0; i < N; ++i) values[i] = bound.data ? pack[i] : static_cast<V>(bound.constant);
@@ -84,6 +87,22 @@ struct Uniform {
     const Philox<Draw, kUniformTag> stream(draws, share.group);
     const Range range(first_of(arrays.low, share.group), first_of(arrays.high, share.group));
     T* y = static_cast<T*>(arrays.y) + share.group * plan.elements;
+    const bool straight = stream.is_straight() && range.scale == 1 && Pack<T, N>::aligned(y);
+    if (JAX_OPS_LIKELY(!kBoundsVary && straight && share.is_full(plan, kUniformChunks))) {
+      const auto run = [&]<bool kSigned>(std::bool_constant<kSigned>) {
+        JAX_OPS_UNROLL
+        for (int c = 0; c < kUniformChunks; ++c) {
+          const Pack<Draw, N> drawn = stream.draw_straight(share.first, c * kThreads);
+          V values[N];
+          JAX_OPS_UNROLL
+          for (int i = 0; i < N; ++i)
+            values[i] = device::fma_down(unit(drawn, i), range.width, range.low);
+          round_down<kSigned>(values).store(y + share.first + c * kThreads * N);
+        }
+      };
+      return std::is_same_v<T, bf16> && range.low < 0 ? run(std::true_type{})
+                                                      : run(std::false_type{});
+    }
     const int64_t end = least(share.first + plan.chunks * share.step, plan.elements);
     JAX_OPS_ROLLED
     for (int64_t element = share.first; element < end; element += share.step) {

@@ -26,6 +26,7 @@ struct Columns {
     const int64_t start = plan.kept.offset(output), begin = split * plan.terms_per_split;
     const int64_t end = output < plan.outputs ? least(begin + plan.terms_per_split, plan.terms) : 0;
 
+    const auto fixed = source.template load_fixed<N, N>(output < plan.outputs ? start : 0);
     Acc totals[kSums * N] = {};
     JAX_OPS_ROLLED
     for (int64_t next = begin + row; next < end; next += rows * kLoads) {
@@ -35,7 +36,7 @@ struct Columns {
       for (int i = 0; i < kLoads; ++i) {
         if (next + i * rows >= end) continue;
         offsets[i] = start + plan.summed.offset(next + i * rows);
-        loaded[i] = source.template load<N>(offsets[i], N);
+        loaded[i] = source.template load<N>(offsets[i], N, fixed);
       }
       JAX_OPS_UNROLL
       for (int i = 0; i < kLoads; ++i) {

@@ -1,4 +1,5 @@
 #include "ops/reduce/launch.cuh"
+#include "ops/reduce/short_rows.cuh"
 
 namespace jax_ops::reduce {
 
@@ -11,8 +12,13 @@ struct Array {
 
   const T* x;
 
+  template <int, int>
+  JAX_OPS_DEVICE std::nullptr_t load_fixed(int64_t) const {
+    return {};
+  }
+
   template <int N>
-  JAX_OPS_DEVICE Loaded<N> load(int64_t offset, int count) const {
+  JAX_OPS_DEVICE Loaded<N> load(int64_t offset, int count, std::nullptr_t) const {
     return Loaded<N>::load(x + offset, 0, count);
   }
 
@@ -26,6 +32,11 @@ struct Array {
 void launch(device::Stream stream, const Plan& plan, Type type, const void* x,
             const SumPair& sums) {
   visit_float(type, [&]<typename T>(T) {
+    if (plan.short_rows) {
+      return device::launch(stream, plan.grid,
+                            ShortRows<T>{static_cast<const T*>(x), sums.of[0], int(plan.terms),
+                                         ceil_log2(plan.team.divisor())});
+    }
     launch_sums(stream, plan, Array<T>{static_cast<const T*>(x)}, sums);
   });
 }

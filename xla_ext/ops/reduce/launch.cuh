@@ -5,7 +5,10 @@
 //   kSums        how many values it yields for each element: 1 or 2
 //   kStreams     how many full-size arrays it reads; more of them get a shorter batch
 //   Loaded<N>    N elements in flight
-//   load<N>(offset, count)
+//   load_fixed<N, kOutputs>(offset)
+//                what all terms of the kOutputs adjacent sums that begin there share; kOutputs is 1
+//                or N
+//   load<N>(offset, count, fixed)
 //   evaluate<N>(loaded, offset, first, last, values)
 //                fills values[kSums][N]; it sees each element once in [first, last), so it may
 //                also write full-size results

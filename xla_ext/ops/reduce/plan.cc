@@ -6,13 +6,14 @@ namespace jax_ops::reduce {
 namespace {
 
 // Sums are split until the grid has about this many threads.
-constexpr int64_t kRowGridThreads = 270336;
+constexpr int64_t kRowGridThreads = 135168;
 constexpr int64_t kColumnGridThreads = 135168;
 // A second kernel costs as much as about this many more terms for each thread of the first.
 constexpr int64_t kTermsBeforeSplit = 16;
 constexpr int64_t kTermsPerRowThread = 8;
-constexpr int64_t kRowThreads = 256;
-constexpr int64_t kColumnRows = 8;
+constexpr int64_t kRowTeamThreads = 256;
+constexpr int64_t kRowBlockThreads = 128;
+constexpr int64_t kColumnRows = 16;
 // A part is at least this many elements of a sum.
 constexpr int64_t kSmallestPart = 32;
 
@@ -46,15 +47,16 @@ void plan_rows(Plan& plan, const Layout& axes, int vector, int64_t limit, int ma
   plan.terms = plan.summed.elements() * plan.row_terms.divisor();
 
   // Few, short sums get large teams, which finish in one round of loads and with no second kernel.
-  const int64_t spare = ceil_pow2(kRowGridThreads / 8 / plan.outputs);
-  const int64_t usual = least(ceil_pow2(ceil_div(plan.terms, kTermsPerRowThread)), kRowThreads);
+  const int64_t spare = ceil_pow2(kRowGridThreads / 4 / plan.outputs);
+  const int64_t usual = least(ceil_pow2(ceil_div(plan.terms, kTermsPerRowThread)), kRowTeamThreads);
   int64_t team = most(usual, least<int64_t>(spare, max_threads));
   if (plan.terms > team * kTermsBeforeSplit) team = usual;
   team = least(team, ceil_pow2(ceil_div(plan.terms, 2)));
   plan.team = SmallDivider(team);
-  plan.grid.threads = most(team, kRowThreads);
+  plan.grid.threads = most(team, kRowBlockThreads);
   split(plan, ceil_div(plan.outputs, plan.grid.threads / team), kRowGridThreads / plan.grid.threads,
         team, limit);
+  plan.short_rows = plan.one_row && !ragged && plan.terms <= team * kBatch;
 }
 
 void plan_columns(Plan& plan, const Layout& axes, int vector, int64_t limit) {

@@ -34,6 +34,7 @@ struct Plan {
   int64_t row_length;   // rows only
   Divider row_terms;    // rows only: vectors that a row can touch
   bool one_row;         // rows only: no outer axis is summed
+  bool short_rows;      // rows only: and one round of loads covers a whole row
   Layout kept;          // output index -> offset
   Layout summed;        // index on the summed axes -> offset; rows leave the innermost out
 };

@@ -46,6 +46,7 @@ struct Rows {
     const int64_t start = plan.kept.offset(output), begin = split * plan.terms_per_split;
     const int64_t end = output < plan.outputs ? least(begin + plan.terms_per_split, plan.terms) : 0;
 
+    const auto fixed = source.template load_fixed<kVector, 1>(output < plan.outputs ? start : 0);
     Acc totals[kSums] = {};
     JAX_OPS_ROLLED
     for (int64_t next = begin + lane; next < end; next += team * kLoads) {
@@ -56,7 +57,7 @@ struct Rows {
         terms[i] = next + i * team < end ? locate(start, next + i * team) : Term{};
         if (terms[i].last == 0) continue;
         const int count = kRagged ? pack_count<kVector>(plan.elements - terms[i].offset) : kVector;
-        loaded[i] = source.template load<kVector>(terms[i].offset, count);
+        loaded[i] = source.template load<kVector>(terms[i].offset, count, fixed);
       }
       JAX_OPS_UNROLL
       for (int i = 0; i < kLoads; ++i) {
@@ -71,18 +72,10 @@ struct Rows {
       }
     }
 
-    Acc* warp_totals = device::shared<Acc>();
-    const int warp = device::thread_index() / kWarp, warps = team / kWarp;
     JAX_OPS_UNROLL
     for (int s = 0; s < kSums; ++s) {
       if (!sums.of[s].data) continue;
-      Acc total = sum_lanes(totals[s], 1, team);
-      if (warps > 1) {
-        if (lane % kWarp == 0) warp_totals[warp] = total;
-        device::sync_block();
-        if (lane < kWarp) total = sum_lanes(lane < warps ? warp_totals[warp + lane] : 0);
-        warp_totals += kWarp;
-      }
+      const Acc total = sum_team(totals[s], lane, team, device::shared<Acc>() + s * kWarp);
       if (lane == 0 && output < plan.outputs) store_sum(sums.of[s], split, output, total);
     }
   }

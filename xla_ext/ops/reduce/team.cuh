@@ -21,6 +21,18 @@ JAX_OPS_DEVICE Acc sum_lanes(Acc value, int low = 1, int high = kWarp) {
   return value;
 }
 
+// Leaves the total of `team` adjacent threads in the first. Needs a value of `staged` for each
+// warp.
+template <typename Acc>
+JAX_OPS_DEVICE Acc sum_team(Acc value, int lane, int team, Acc* staged) {
+  value = sum_lanes(value, 1, team);
+  if (team <= kWarp) return value;
+  staged += unsigned(device::thread_index()) / kWarp;
+  if (lane % kWarp == 0) *staged = value;
+  device::sync_block();
+  return lane < kWarp ? sum_lanes(lane * kWarp < team ? staged[lane] : 0) : 0;
+}
+
 // The block is `rows` rows of `columns` threads. Leaves each column's totals in row 0, and needs
 // N values of shared memory for each thread.
 template <int N, typename Acc>

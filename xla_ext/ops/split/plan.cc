@@ -6,7 +6,7 @@ namespace jax_ops::split {
 namespace {
 
 constexpr int64_t kWideLanes = 256;
-constexpr int64_t kNarrowLanes = 32;
+constexpr int64_t kNarrowLanes = 16;
 constexpr int64_t kTileBytes = 16384;
 constexpr int64_t kTileRowBytes = 256;
 
