@@ -3,6 +3,7 @@
 from jax_ops._clip import clip
 from jax_ops._conv.causal import causal_conv1d
 from jax_ops._conv.conv1d import conv1d
+from jax_ops._conv.transpose import conv_transpose1d
 from jax_ops._core.extension import export_checks
 from jax_ops._drop_in.accelerate import accelerate
 from jax_ops._drop_in.hook import conv_general_dilated
@@ -18,6 +19,7 @@ __all__ = [
     "clip",
     "conv1d",
     "conv_general_dilated",
+    "conv_transpose1d",
     "dropout",
     "expand_as",
     "explain",

@@ -88,6 +88,51 @@ def conv1d(
         compare(gradient, wanted, operand.dtype)
 
 
+def conv_transpose1d(
+    batch,
+    channels,
+    length,
+    width,
+    *,
+    outs=None,
+    groups=None,
+    dtype=F32,
+    stride=1,
+    dilation=1,
+    padding=(0, 0),
+    output_padding=0,
+    data_format="NCL",
+    implementation="cuda",
+):
+    """Depthwise unless `groups` says otherwise. The reference is the convolution's pull-back."""
+    outs, groups = outs or channels, groups or channels
+    signal = lambda c, n: (batch, n, c) if data_format == "NLC" else (batch, c, n)
+    out_length = (length - 1) * stride + (width - 1) * dilation + 1 - sum(padding) + output_padding
+    x, w = (
+        integers(0, signal(channels, length), dtype),
+        integers(1, (channels, outs // groups, width), dtype),
+    )
+    b, dy = integers(2, (outs,), dtype), integers(3, signal(outs, out_length), dtype)
+    options = dict(stride=stride, dilation=dilation, groups=groups, data_format=data_format)
+    dx, pull_back = reference.conv1d(
+        dy, w, padding=(padding[0], padding[1] - output_padding), **options
+    )
+    expected, dw, _ = pull_back(x)
+    function = functools.partial(
+        jax_ops.conv_transpose1d,
+        padding=padding,
+        output_padding=output_padding,
+        implementation=implementation,
+        **options,
+    )
+    with allowing(dtype):
+        y, gradients = value_and_gradients(function, [x, w, b], dy)
+    axes = (0, data_format.index("L"))
+    assert_exact(y, expected + np.expand_dims(wide(b), axes), dtype)
+    for gradient, wanted in zip(gradients, (dx, dw, wide(dy).sum(axes)), strict=True):
+        assert_exact(gradient, wanted, dtype)
+
+
 def clip(shape, low, high, dtype=F32, implementation="cuda"):
     """A bound is None, a number, or the shape of an array. Whole numbers make many ties."""
     given = [

@@ -2,7 +2,7 @@ cmake_minimum_required(VERSION 3.26)
 project(jax_ops LANGUAGES CXX)
 
 set(JAX_OPS_CUDA AUTO CACHE STRING "Build the CUDA kernels: ON, OFF, or AUTO for wherever nvcc exists")
-set(JAX_OPS_CODE "sm_80,sm_90,compute_80" CACHE STRING "What the compute_80 PTX is built into")
+set(JAX_OPS_CODE "sm_80,sm_90,compute_80" CACHE STRING "The machine code and PTX that the module holds")
 
 find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(pybind11 CONFIG REQUIRED)
@@ -23,10 +23,18 @@ if(JAX_OPS_CUDA AND EXISTS "${TOOLKIT}/bin/nvcc")
   enable_language(CUDA)
   target_sources(_native PRIVATE device/runtime.cu ${JAX_OPS_HANDLERS} ${JAX_OPS_KERNELS})
   target_compile_definitions(_native PRIVATE JAX_OPS_CUDA)
-  # One PTX pass serves every GPU, and the driver compiles it for those newer than the list.
-  target_compile_options(_native PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:
-    "--generate-code=arch=compute_80,code=[${JAX_OPS_CODE}]" --expt-relaxed-constexpr>)
-  # A static runtime lets the module load where there is no driver.
+    target_compile_options(_native PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr>)
+  # One PTX pass serves every GPU, and the driver compiles it for those newer than the list. Only
+  # the tensor-core kernels get a second one, for Hopper's own instructions.
+  foreach(source device/runtime.cu ${JAX_OPS_KERNELS})
+    string(REPLACE "," ";" codes ${JAX_OPS_CODE})
+    list(TRANSFORM codes PREPEND "--generate-code=arch=compute_80,code=")
+    if(source MATCHES "launch_tensor")
+      list(TRANSFORM codes REPLACE "compute_80,code=sm_90" "compute_90a,code=sm_90a")
+    endif()
+    set_source_files_properties(${source} PROPERTIES COMPILE_OPTIONS "${codes}")
+  endforeach()
+# A static runtime lets the module load where there is no driver.
   set_target_properties(_native PROPERTIES CUDA_ARCHITECTURES OFF CUDA_STANDARD 20 CUDA_RUNTIME_LIBRARY Static)
 elseif(JAX_OPS_CUDA AND NOT JAX_OPS_CUDA STREQUAL AUTO)
   message(FATAL_ERROR "JAX_OPS_CUDA is ON, but the nvidia-cuda-nvcc package is not installed")

@@ -1,6 +1,7 @@
 // The Python module: the handlers by name, and what lowering needs to ask of the plans.
 #include <pybind11/pybind11.h>
 
+#include "ops/dense/plan.h"
 #include "ops/depthwise/plan.h"
 #include "ops/reduce/plan.h"
 #include "targets.h"
@@ -27,5 +28,7 @@ PYBIND11_MODULE(_native, module) {
     module.attr("device_targets") = targets;
   }
   module.def("reduce_workspace", &ops::reduce::workspace_bytes);
+  module.def("product_workspace", &ops::dense::product_workspace_bytes);
+  module.def("correlation_workspace", &ops::dense::correlation_workspace_bytes);
   module.def("depthwise_workspace", &ops::depthwise::workspace_bytes);
 }

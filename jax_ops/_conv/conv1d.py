@@ -9,13 +9,14 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from jax_ops._conv import arguments as checks
-from jax_ops._conv import dense
+from jax_ops._conv.dense import Dense
 from jax_ops._conv.depthwise import Depthwise
 from jax_ops._conv.geometry import Activation, Geometry
 from jax_ops._core import arguments
 from jax_ops._core.autodiff import apply
 from jax_ops._core.kernel import Implementation
 
+_FAN_OUT = 8
 _JNP_MODES = {"zeros": None, "reflect": "reflect", "replicate": "edge", "circular": "wrap"}
 
 
@@ -37,10 +38,12 @@ def _conv1d(x: jax.Array, weight: jax.Array, bias: Any, options: _Options) -> ja
         added = max(geometry.low, 0), max(geometry.high, 0)
         x = jnp.pad(x, geometry.ordered((0, 0), (0, 0), added), mode)
         geometry = geometry._replace(low=min(geometry.low, 0), high=min(geometry.high, 0))
-    if weight.shape[1] != 1:
-        return dense.convolve(
-            x, weight, bias, geometry, groups, activation, precision, implementation
-        )
+    dense = Dense(geometry, groups, precision, activation)
+    # One channel fans out faster on tensor cores, wherever they may be used.
+    unrounded = x.dtype.itemsize == 8 or (x.dtype.itemsize == 4 and dense.exact)
+    fans_out = groups == 1 and weight.shape[0] >= _FAN_OUT and not unrounded
+    if weight.shape[1] != 1 or fans_out:
+        return apply(dense, x, weight, bias, implementation=implementation)[0]
     kernel = Depthwise(geometry, activation)
     return apply(
         kernel, x, jnp.squeeze(weight, 1), bias, None, None, implementation=implementation

@@ -1,35 +1,231 @@
-"""Dense and grouped convolutions, which go to XLA."""
+"""The dense and grouped kernels: the convolution, its transpose and its weight gradient."""
 
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
-from jax_ops._conv import plain
+from jax_ops._conv import choice, plain
 from jax_ops._conv.geometry import Activation, Geometry
-from jax_ops._core.kernel import Implementation, accumulator
+from jax_ops._core.extension import native
+from jax_ops._core.kernel import (
+    Arrays,
+    Axes,
+    Kernel,
+    Result,
+    Run,
+    Shape,
+    Signature,
+    Struct,
+    accumulator,
+)
+from jax_ops._core.lowering import bounded
+from jax_ops._core.reduce import sum_to
+
+_WEIGHT, _BIAS = (None, None, None), (None,)
 
 
-def convolve(
-    x: jax.Array,
-    weight: jax.Array,
-    bias: Any,
-    geometry: Geometry,
-    groups: int,
-    activation: Activation,
-    precision: Any,
-    implementation: Implementation,
-) -> jax.Array:
-    if implementation == "cuda":
-        raise ValueError(
-            'conv1d: implementation="cuda" has no kernel for dense convolutions. Use "auto".'
+@dataclasses.dataclass(frozen=True)
+class _Dense(Kernel):
+    """All three describe the convolution from x to y, whichever array they make."""
+
+    operator = "conv1d"
+
+    geometry: Geometry
+    groups: int
+    precision: Any
+
+    @property
+    def signal(self) -> Axes:
+        return self.geometry.ordered(0, None, None)
+
+    @property
+    def shared(self) -> tuple[Geometry, int, Any]:
+        return self.geometry, self.groups, self.precision
+
+    @property
+    def exact(self) -> bool:
+        """Whether float32 must not be rounded to TF32."""
+        return self.precision not in (lax.Precision.DEFAULT, lax.Precision.HIGH, "TF32_TF32_F32")
+
+    def attributes(self, *operands: Struct | None) -> dict[str, Any]:
+        return {**self.geometry.attributes(Activation()), "sets": self.groups, "exact": self.exact}
+
+    def layer(self, x: Struct, weight: Shape) -> choice.Layer:
+        return choice.Layer(x, weight, self.geometry, self.groups, self.exact)
+
+    def packed_bytes(self, groups: int, signal: Struct, weight: Struct, transposed: bool) -> int:
+        sides = weight.shape[0] // self.groups, weight.shape[1]
+        outs, channels = sides[::-1] if transposed else sides
+        return native.product_workspace(
+            bounded(groups * self.groups), outs, channels, weight.shape[2], signal.dtype.itemsize
         )
-    wide = accumulator(x.dtype)
-    shape = geometry.out_shape(x.shape, weight.shape[0], weight.shape[2])
-    if 0 in shape or 0 in x.shape:
-        y = jnp.zeros(shape, wide)
-    else:
-        y = plain.height_one(x.astype(wide), weight.astype(wide), geometry, groups, precision)
-    return activation.apply(
-        y if bias is None else y + geometry.per_channel(bias.astype(wide))
-    ).astype(x.dtype)
+
+    def linear(self, x: jax.Array, weight: jax.Array) -> jax.Array:
+        shape = self.geometry.out_shape(x.shape, weight.shape[0], weight.shape[2])
+        if 0 in shape or 0 in x.shape:
+            return jnp.zeros_like(x, shape=shape)
+        precision = lax.Precision.HIGHEST if self.exact else lax.Precision.DEFAULT
+        return plain.height_one(x, weight, self.geometry, self.groups, precision)
+
+
+def _unrounded(
+    function: Callable[..., jax.Array], signal: jax.Array, other: jax.Array
+) -> jax.Array:
+    """`function` in the accumulator's type. A GPU keeps the signal's, in which it is twice as fast."""
+    wide = accumulator(signal.dtype)
+
+    def in_type(dtype: Any, signal: jax.Array, other: jax.Array) -> jax.Array:
+        return function(signal.astype(dtype), other.astype(dtype)).astype(wide)
+
+    if signal.dtype == wide:
+        return in_type(wide, signal, other)
+    narrow = functools.partial(in_type, signal.dtype)
+    return lax.platform_dependent(
+        signal, other, cuda=narrow, rocm=narrow, default=functools.partial(in_type, wide)
+    )
+
+
+def bias_gradient(run: Run, dy: jax.Array, geometry: Geometry, bias: Struct) -> jax.Array:
+    wide = dy if bias.dtype == dy.dtype else dy.astype(accumulator(dy.dtype))
+    return sum_to(run, wide, geometry.ordered(1, bias.shape[0], 1)).reshape(bias.shape)
+
+
+@dataclasses.dataclass(frozen=True)
+class Dense(_Dense):
+    target = "jax_ops_dense_v1"
+
+    activation: Activation = Activation()  # noqa: RUF009
+    saves: bool = False  # also gives the activation's input
+
+    def signature(self, x: Struct, weight: Struct, bias: Any) -> Signature:
+        y = Result(
+            self.geometry.out_shape(x.shape, weight.shape[0], weight.shape[2]), x.dtype, self.signal
+        )
+        return Signature([self.signal, _WEIGHT, _BIAS], [y, y if self.saves else None])
+
+    def attributes(self, *operands: Struct | None) -> dict[str, Any]:
+        return {**super().attributes(), **self.geometry.attributes(self.activation)}
+
+    def workspace(self, groups: int, x: Struct, weight: Struct, bias: Any) -> int:
+        return self.packed_bytes(groups, x, weight, False)
+
+    def preference(self, x: Struct, weight: Struct, bias: Any) -> str | None:
+        return choice.for_forward(self.layer(x, weight.shape))
+
+    def plain(self, x: jax.Array, weight: jax.Array, bias: Any) -> Arrays:
+        before = plain.add_bias(_unrounded(self.linear, x, weight), bias, self.geometry)
+        return [self.activation.apply(before), before if self.saves else None]
+
+    def forward(self, run: Run, operands: Arrays, wanted: Sequence[bool]) -> tuple[Arrays, Any]:
+        x, weight, _ = operands
+        y, before = run(
+            dataclasses.replace(self, saves=self.activation.name is not None), *operands
+        )
+        return [y, None], (x if wanted[1] else None, weight if wanted[0] else None, before)
+
+    def backward(self, run: Run, saved: Arrays, cotangents: Arrays, wanted: Arrays) -> Arrays:
+        (x, weight, before), dy = saved, cotangents[0]
+        if before is not None:
+            wide = accumulator(dy.dtype)
+            dy = jax.vjp(self.activation.apply, before.astype(wide))[1](dy.astype(wide))[0].astype(
+                dy.dtype
+            )
+        dx = dweight = dbias = None
+        if wanted[0]:
+            (dx,) = run(
+                InputGradient(*self.shared, wanted[0].shape[self.geometry.length_axis]),
+                dy,
+                weight,
+                None,
+            )
+        if wanted[1]:
+            dweight, dbias = run(WeightGradient(*self.shared, wanted[1], wanted[2]), x, dy)
+        elif wanted[2]:
+            dbias = bias_gradient(run, dy, self.geometry, wanted[2])
+        return [dx, dweight, dbias]
+
+
+@dataclasses.dataclass(frozen=True)
+class InputGradient(_Dense):
+    """Takes (dy, weight, bias?)."""
+
+    target = "jax_ops_dense_input_gradient_v1"
+
+    length: int
+
+    def input_of(self, dy: Any, weight: Any) -> Struct:
+        return Struct(
+            self.geometry.ordered(dy.shape[0], self.groups * weight.shape[1], self.length), dy.dtype
+        )
+
+    def signature(self, dy: Struct, weight: Struct, bias: Any) -> Signature:
+        return Signature(
+            [self.signal, _WEIGHT, _BIAS], [Result(*self.input_of(dy, weight), self.signal)]
+        )
+
+    def workspace(self, groups: int, dy: Struct, weight: Struct, bias: Any) -> int:
+        return self.packed_bytes(groups, dy, weight, True)
+
+    def preference(self, dy: Struct, weight: Struct, bias: Any) -> str | None:
+        return choice.for_input_gradient(self.layer(self.input_of(dy, weight), weight.shape))
+
+    def plain(self, dy: jax.Array, weight: jax.Array, bias: Any) -> Arrays:
+        def transpose(dy: jax.Array, weight: jax.Array) -> jax.Array:
+            x = jnp.zeros_like(dy, shape=self.input_of(dy, weight).shape)
+            return jax.vjp(lambda x: self.linear(x, weight), x)[1](dy)[0]
+
+        return [plain.add_bias(_unrounded(transpose, dy, weight), bias, self.geometry)]
+
+
+@dataclasses.dataclass(frozen=True)
+class DenseTranspose(InputGradient):
+    """The input gradient as an operator of its own."""
+
+    operator = "conv_transpose1d"
+
+    def backward(self, run: Run, saved: Arrays, cotangents: Arrays, wanted: Arrays) -> Arrays:
+        (x, weight, _), (dy,) = saved, cotangents
+        return [
+            wanted[0] and run(Dense(*self.shared), dy, weight, None)[0],
+            wanted[1] and run(WeightGradient(*self.shared, wanted[1], None), dy, x)[0],
+            wanted[2] and bias_gradient(run, dy, self.geometry, wanted[2]),
+        ]
+
+
+@dataclasses.dataclass(frozen=True)
+class WeightGradient(_Dense):
+    """Takes (x, dy), and gives the bias's gradient too if there is a `bias`."""
+
+    target = "jax_ops_dense_weight_gradient_v1"
+
+    weight: Struct
+    bias: Struct | None
+
+    def signature(self, x: Struct, dy: Struct) -> Signature:
+        dbias = Result(*self.bias, _BIAS, summed=True) if self.bias else None
+        return Signature([self.signal] * 2, [Result(*self.weight, _WEIGHT, summed=True), dbias])
+
+    def workspace(self, groups: int, x: Struct, dy: Struct) -> int:
+        windows = min(bounded(dy.shape[0]) * bounded(dy.shape[self.geometry.length_axis]), 1 << 62)
+        sums = math.prod(self.weight.shape) + (self.weight.shape[0] if self.bias else 0)
+        return native.correlation_workspace(windows, bounded(groups * sums), x.dtype.itemsize == 8)
+
+    def preference(self, x: Struct, dy: Struct) -> str | None:
+        return choice.for_weight_gradient(self.layer(x, self.weight.shape))
+
+    def plain(self, x: jax.Array, dy: jax.Array) -> Arrays:
+        def correlate(x: jax.Array, dy: jax.Array) -> jax.Array:
+            weight = jnp.zeros_like(dy, shape=self.weight.shape)
+            return jax.vjp(functools.partial(self.linear, x), weight)[1](dy)[0]
+
+        wide = dy.astype(accumulator(dy.dtype))
+        return [
+            _unrounded(correlate, x, dy),
+            wide.sum((0, self.geometry.length_axis)) if self.bias else None,
+        ]

@@ -9,10 +9,21 @@ import jax.numpy as jnp
 from jax import lax
 
 from jax_ops._conv import plain
+from jax_ops._conv.dense import bias_gradient
 from jax_ops._conv.geometry import Activation, Geometry
 from jax_ops._core.call import fill, present
 from jax_ops._core.extension import native
-from jax_ops._core.kernel import Arrays, Axes, Kernel, Result, Run, Signature, Struct, accumulator
+from jax_ops._core.kernel import (
+    Arrays,
+    Axes,
+    Kernel,
+    Result,
+    Run,
+    Shape,
+    Signature,
+    Struct,
+    accumulator,
+)
 from jax_ops._core.lowering import bounded
 
 
@@ -55,7 +66,7 @@ class _Depthwise(Kernel):
             y = slices(x, weight)
         else:
             y = lax.platform_dependent(x, weight, cuda=library, rocm=library, default=slices)
-        return self.activation.apply(y if bias is None else y + geometry.per_channel(bias))
+        return self.activation.apply(plain.add_bias(y, bias, geometry))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -128,3 +139,48 @@ class DepthwiseBackward(_Depthwise):
         positions = min(bounded(x.shape[0]) * length, 1 << 62)
         count = sum(math.prod(parameter.shape) for parameter in sums)
         return native.depthwise_workspace(positions, groups * count, x.dtype.itemsize == 8)
+
+
+@dataclasses.dataclass(frozen=True)
+class DepthwiseTranspose(_Depthwise):
+    """The backward kernel with no x, which makes dx alone and adds the bias to it."""
+
+    operator = "conv_transpose1d"
+    target = DepthwiseBackward.target
+
+    length: int
+
+    def out_shape(self, signal: Any) -> Shape:
+        return self.geometry.ordered(
+            signal.shape[0], signal.shape[self.geometry.channel_axis], self.length
+        )
+
+    def signature(self, *operands: Any) -> Signature:
+        labels, signal = self.labels(), operands[-1]
+        return Signature(
+            [*labels, labels[0]],
+            [Result(self.out_shape(signal), signal.dtype, labels[0]), None, None, None],
+        )
+
+    def workspace(self, groups: int, *operands: Any) -> int:
+        return 0
+
+    def plain(self, *operands: Any) -> Arrays:
+        _, weight, bias, _, _, signal = operands
+        wide = signal.astype(accumulator(signal.dtype))
+        zeros = jnp.zeros_like(wide, shape=self.out_shape(signal))
+        (y,) = jax.vjp(lambda x: self.convolve(x, weight, None, None, None), zeros)[1](wide)
+        return [plain.add_bias(y, bias, self.geometry), None, None, None]
+
+    def backward(self, run: Run, saved: Arrays, cotangents: Arrays, wanted: Arrays) -> Arrays:
+        weight, signal, dy = saved[1], saved[-1], cotangents[0]
+        operands = dy, weight, None, None, None
+        correlation = DepthwiseBackward(self.geometry, self.activation, (False, True, False, False))
+        return [
+            None,
+            wanted[1] and run(correlation, *operands, signal)[1],
+            wanted[2] and bias_gradient(run, dy, self.geometry, wanted[2]),
+            None,
+            None,
+            wanted[-1] and run(Depthwise(self.geometry, self.activation), *operands)[0],
+        ]

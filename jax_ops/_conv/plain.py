@@ -12,14 +12,18 @@ from jax_ops._conv.geometry import Geometry
 _MAX_UNROLLED_WIDTH = 32
 
 
-def pad_length(x: jax.Array, axis: int, low: int, high: int, interior: int = 0) -> jax.Array:
+def pad_length(x: jax.Array, axis: int, low: int, high: int) -> jax.Array:
     """Zero padding, or cropping, along one axis. A crop may reach into the other side's padding."""
     for part in (max, min):
         config = [(0, 0, 0)] * x.ndim
-        config[axis] = (part(low, 0), part(high, 0), interior if part is max else 0)
+        config[axis] = (part(low, 0), part(high, 0), 0)
         if any(config[axis]):
             x = lax.pad(x, jnp.zeros((), x.dtype), config)
     return x
+
+
+def add_bias(y: jax.Array, bias: jax.Array | None, geometry: Geometry) -> jax.Array:
+    return y if bias is None else y + geometry.per_channel(bias.astype(y.dtype))
 
 
 def height_one(
@@ -28,19 +32,17 @@ def height_one(
     geometry: Geometry,
     groups: int,
     precision: Any,
-    spread: int = 1,
 ) -> jax.Array:
     """As a 2-D convolution, for which XLA and cuDNN pick far better kernels than for a 1-D one."""
     layout = "NHWC" if geometry.channels_last else "NCHW"
     low, high = geometry.low, geometry.high
     if min(low, high) < 0:
-        x, low, high, spread = pad_length(x, geometry.length_axis, low, high, spread - 1), 0, 0, 1
+        x, low, high = pad_length(x, geometry.length_axis, low, high), 0, 0
     y = lax.conv_general_dilated(
         jnp.expand_dims(x, geometry.length_axis),
         jnp.expand_dims(weight, 2),
         window_strides=(1, geometry.stride),
         padding=((0, 0), (low, high)),
-        lhs_dilation=(1, spread),
         rhs_dilation=(1, geometry.dilation),
         dimension_numbers=(layout, "OIHW", layout),
         feature_group_count=groups,

@@ -91,3 +91,6 @@ void set_reversed(int value) { reversed = value; }
 void jax_ops::device::fill_zero(Stream, void* data, int64_t bytes) {
   if (bytes) std::memset(data, 0, bytes);
 }
+
+// The two orders also stand for the smallest GPU and for an H100.
+int jax_ops::device::shared_limit() { return emulator::reversed ? kLeastSharedBytes : 227 * 1024; }

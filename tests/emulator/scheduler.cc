@@ -27,6 +27,7 @@ struct Fiber {
 };
 
 Fiber fibers[kMaxThreads];
+std::vector<Copy> copies_in_flight[kMaxThreads];
 void* scheduler[5];
 alignas(16) char warp_buffers[kMaxThreads / kLanes][2][kLanes * kMaxLaneBytes];
 void (*current_body)(const void*);
@@ -91,7 +92,7 @@ void run_warp(int first, int lanes) {
 
 void run_block() {
   const int threads = place.threads, warps = (threads + kLanes - 1) / kLanes;
-  for (int i = 0; i < threads; ++i) fibers[i].shares = 0;
+  for (int i = 0; i < threads; ++i) fibers[i].shares = 0, copies_in_flight[i].clear();
   while (!failure) {
     for (int i = 0; i < threads; ++i) fibers[i].state = State::kReady;
     for (int i = 0; i < warps; ++i) {
@@ -112,6 +113,8 @@ void fault(const char* what) {
   jump(scheduler);
   __builtin_unreachable();
 }
+
+std::vector<Copy>& copies() { return copies_in_flight[place.thread]; }
 
 void block_barrier() { pause(State::kAtBlockBarrier); }
 

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <cstring>
+#include <vector>
 
 #include "device/runtime.h"
 
@@ -32,6 +33,16 @@ const T* share_with_warp(const T& mine) {
   static_assert(sizeof(T) <= kMaxLaneBytes);
   return static_cast<const T*>(share_bytes(&mine, sizeof(T)));
 }
+
+// An asynchronous copy that has not arrived, and the commits since it began.
+struct Copy {
+  void* to;
+  int bytes, commits = 0;
+  uint32_t words[4] = {};
+};
+
+// Those of the running thread.
+std::vector<Copy>& copies();
 
 // Whether threads and blocks take their turns from the last to the first. A missing barrier shows
 // in one order or the other.

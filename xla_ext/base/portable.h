@@ -5,11 +5,13 @@
 #define JAX_OPS_INLINE __host__ __device__ __forceinline__
 #define JAX_OPS_DEVICE __device__ __forceinline__
 #define JAX_OPS_UNROLL _Pragma("unroll")
+#define JAX_OPS_UNROLL_BY_4 _Pragma("unroll 4")
 #define JAX_OPS_ROLLED _Pragma("unroll 1")
 #else
 #define JAX_OPS_INLINE inline
 #define JAX_OPS_DEVICE inline
 #define JAX_OPS_UNROLL
+#define JAX_OPS_UNROLL_BY_4
 #define JAX_OPS_ROLLED
 #endif
 

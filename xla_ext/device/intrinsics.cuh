@@ -1,4 +1,4 @@
-// Every intrinsic and line of PTX that the kernels use, but for the matrix instructions.
+// Every intrinsic and line of PTX that the kernels use, but for those in matrix.cuh and boxes.cuh.
 // The host twin is tests/emulator/device/intrinsics.cuh.
 #pragma once
 
@@ -14,7 +14,7 @@ JAX_OPS_DEVICE void sync_block() { __syncthreads(); }
 
 template <typename T>
 JAX_OPS_DEVICE T* shared() {
-  extern __shared__ __align__(128) unsigned char memory[];
+  extern __shared__ __align__(1024) unsigned char memory[];
   return reinterpret_cast<T*>(memory);
 }
 

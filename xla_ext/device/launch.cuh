@@ -28,9 +28,9 @@ void launch(Stream stream, Grid grid, const Kernel& kernel) {
   if (grid.shared_bytes > 48 * 1024) {
     // The limit belongs to the current device, so it is raised each time, and always to the same
     // value, so that concurrent callers cannot lower it for each other.
-    check(cudaFuncSetAttribute(function, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                               kMaxSharedBytes),
-          "raising the shared-memory limit");
+    check(
+        cudaFuncSetAttribute(function, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_limit()),
+        "raising the shared-memory limit");
   }
   void* arguments[] = {const_cast<Kernel*>(&kernel)};
   check(cudaLaunchKernel(function, dim3(grid.blocks), dim3(grid.threads), arguments,

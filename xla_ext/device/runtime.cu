@@ -14,6 +14,14 @@ void fill_zero(Stream stream, void* data, int64_t bytes) {
   check(cudaMemsetAsync(data, 0, bytes, reinterpret_cast<cudaStream_t>(stream)), "cudaMemsetAsync");
 }
 
+int shared_limit() {
+  int device = 0, bytes = 0;
+  check(cudaGetDevice(&device), "cudaGetDevice");
+  check(cudaDeviceGetAttribute(&bytes, cudaDevAttrMaxSharedMemoryPerBlockOptin, device),
+        "asking for the shared-memory limit");
+  return bytes;
+}
+
 int driver_version() {
   int version = 0;
   return cudaDriverGetVersion(&version) == cudaSuccess ? version : 0;

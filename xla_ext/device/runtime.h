@@ -3,18 +3,43 @@
 
 #include <cstdint>
 
+#include "base/portable.h"
+
 namespace jax_ops::device {
 
 using Stream = struct StreamHandle*;
 
 // What a block may use on every supported GPU: compute capability 8.6 has the least.
-inline constexpr int kMaxSharedBytes = 99 * 1024;
+inline constexpr int kLeastSharedBytes = 99 * 1024;
+
+// What a block may use on the current device.
+int shared_limit();
 
 struct Grid {
   int64_t blocks;
   int threads;
   int shared_bytes = 0;
 };
+
+// An array of volumes, planes and lines, and the size of the boxes that are copied from its planes.
+struct Boxes {
+  static constexpr int kMaxLines = 256, kMaxLineBytes = 2048;
+
+  void* data;
+  uint64_t extents[4];  // the first in bytes
+  uint64_t strides[3];  // in bytes
+  int line_bytes, lines;
+  bool swizzled;  // a box is a panel
+};
+
+// Tensor cores read a matrix as panels, each of which has this many bytes of every line. Within a
+// panel, the vectors of a line are shuffled so that eight lines begin in different banks.
+inline constexpr int kPanelLineBytes = 128;
+
+JAX_OPS_INLINE constexpr uint32_t panel_offset(uint32_t lines, uint32_t line, uint32_t byte) {
+  return (byte / kPanelLineBytes * lines + line) * kPanelLineBytes +
+         (byte % kPanelLineBytes ^ line % 8 * 16);
+}
 
 void fill_zero(Stream stream, void* data, int64_t bytes);
 

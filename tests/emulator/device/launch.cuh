@@ -19,7 +19,7 @@ void launch(Stream, Grid grid, const Kernel& kernel) {
   if (grid.blocks == 0) return;
   require(0 < grid.blocks && grid.blocks <= INT32_MAX, "a grid of ", grid.blocks,
           " blocks is too large");
-  if (grid.threads < 1 || grid.threads > Kernel::kThreads || grid.shared_bytes > kMaxSharedBytes) {
+  if (grid.threads < 1 || grid.threads > Kernel::kThreads || grid.shared_bytes > shared_limit()) {
     throw std::runtime_error("the launch exceeds the kernel's bounds");
   }
   emulator::run_grid(

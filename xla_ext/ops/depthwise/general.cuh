@@ -56,6 +56,11 @@ struct GeneralThread {
     return load_as<Acc>(arrays.weight.data, arrays.weight.type, index);
   }
 
+  JAX_OPS_DEVICE Acc bias(int64_t out_channel) const {
+    const int64_t index = group * arrays.bias.group_stride + out_channel;
+    return arrays.bias.data ? load_as<Acc>(arrays.bias.data, arrays.bias.type, index) : 0;
+  }
+
   // Whether a tap of an output counts, if there are `taps`.
   JAX_OPS_DEVICE bool counts(int64_t row, int64_t output, int64_t tap) const {
     if (output < 0 || output >= conv.out_length) return false;
@@ -106,9 +111,7 @@ struct GeneralThread {
   template <int N>
   JAX_OPS_DEVICE void convolve(int64_t row, int64_t in_channel, int64_t out_channel, int64_t output,
                                Acc (&sums)[N]) const {
-    const int64_t bias_index = group * arrays.bias.group_stride + out_channel;
-    const Acc bias =
-        arrays.bias.data ? load_as<Acc>(arrays.bias.data, arrays.bias.type, bias_index) : 0;
+    const Acc offset = bias(out_channel);
     JAX_OPS_UNROLL
     for (int i = 0; i < N; ++i) sums[i] = 0;
     int64_t position = output * conv.stride - conv.pad;
@@ -126,7 +129,7 @@ struct GeneralThread {
       for (int i = 0; i < N; ++i) sums[i] += w * inputs[i][0];
     }
     JAX_OPS_UNROLL
-    for (int i = 0; i < N; ++i) sums[i] += bias;
+    for (int i = 0; i < N; ++i) sums[i] += offset;
   }
 
   template <int N>

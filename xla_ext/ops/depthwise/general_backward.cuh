@@ -171,7 +171,10 @@ struct GeneralBackward {
       Pack<T, 1> inputs[N] = {};
       if (live && arrays.sums.of[0].data)
         me.gather_inputs(row, me.channel, position, me.spacing, inputs);
-      Acc dx[N] = {};
+      Acc dx[N];
+      const Acc offset = live && !arrays.x.data ? me.bias(me.channel) : 0;
+      JAX_OPS_UNROLL
+      for (int i = 0; i < N; ++i) dx[i] = offset;
       JAX_OPS_ROLLED
       for (int64_t copy = 0; copy < multiplier; ++copy) {
         const Tile tile{row, start, me.channel * multiplier + copy, item == me.part};

@@ -18,9 +18,9 @@ bool is_causal(const Convolution& conv) {
          conv.channels == conv.out_channels;
 }
 
-// `y` is the result, or its cotangent.
-Problem read_problem(const Call& call, const Groups& groups, const Buffer& y) {
-  const Buffer &x = call.operand(kX, "x"), &weight = call.operand(kWeight, "weight");
+// `x` and `y` may each be the array or its cotangent.
+Problem read_problem(const Call& call, const Groups& groups, const Buffer& x, const Buffer& y) {
+  const Buffer& weight = call.operand(kWeight, "weight");
   const Buffer &bias = call.operands[kBias], &state = call.operands[kState],
                &taps = call.operands[kTaps];
   const Convolution conv =
@@ -60,7 +60,7 @@ void handle_forward(const Call& call) {
   call.expect_slots(5, 2);
   const Buffer &y = call.result(0, "y"), &next_state = call.results[1];
   const Groups groups(y, 3);
-  Problem problem = read_problem(call, groups, y);
+  Problem problem = read_problem(call, groups, call.operand(kX, "x"), y);
   const Convolution& conv = problem.conv;
   problem.arrays.y = y.data;
   if (next_state) {
@@ -76,7 +76,8 @@ void handle_forward(const Call& call) {
             [&](const auto& plan) { launch_forward(call.stream, conv, plan, problem.arrays); });
 }
 
-// (x, weight, bias?, state?, taps?, dy) -> (dx?, dweight?, dbias?, dstate?, workspace?)
+// (x?, weight, bias?, state?, taps?, dy) -> (dx?, dweight?, dbias?, dstate?, workspace?)
+// With no x this is a transposed convolution, which makes dx alone and adds the bias to it.
 void handle_backward(const Call& call) {
   call.expect_slots(6, 5);
   const Buffer &dx = call.results[0], &dweight = call.results[1], &dbias = call.results[2];
@@ -86,8 +87,16 @@ void handle_backward(const Call& call) {
                         : dbias   ? Groups(dbias, 1)
                                   : Groups(call.result(3, "every gradient"), 3);
   const Buffer& dy = call.operand(kDy, "dy");
-  Problem problem = read_problem(call, groups, dy);
+  const bool transposes = !call.operands[kX];
+  Problem problem =
+      read_problem(call, groups, transposes ? call.result(0, "dx") : call.operands[kX], dy);
   const Convolution& conv = problem.conv;
+  if (transposes) {
+    require(!dweight && !dbias && !call.operands[kState] &&
+                conv.activation.kind == Activation::kNone && conv.channels == conv.out_channels,
+            "with no x there is no other gradient, state, activation or multiplier");
+    problem.arrays.x.data = nullptr;
+  }
   require(!dstate || call.operands[kState], "a state's gradient needs a state");
   dx.expect_type("dx", conv.type);
   dstate.expect_type("dstate", conv.type);
@@ -97,7 +106,7 @@ void handle_backward(const Call& call) {
   groups.expect("dweight", dweight, std::vector{conv.out_channels, conv.width});
   groups.expect("dbias", dbias, std::vector{conv.out_channels});
   groups.expect("dstate", dstate, signal_shape(conv, conv.channels, conv.pad));
-  if (dy.elements() == 0 || conv.groups == 0) {
+  if ((transposes ? dx : dy).elements() == 0 || conv.groups == 0) {
     for (const Buffer* result : {&dx, &dweight, &dbias, &dstate}) {
       device::fill_zero(call.stream, result->data, result->bytes());
     }

@@ -21,10 +21,11 @@ void launch_backward(device::Stream stream, const Convolution& conv, const Gener
 
 void launch_step(device::Stream stream, const Convolution& conv, const Arrays& arrays,
                  void* next_state) {
-  const int64_t tiles = ceil_div(conv.channels, kStepThreads);
+  const int64_t tiles = ceil_div(conv.channels, kStepThreads),
+                row_tiles = ceil_div(conv.batch, kStepRows);
   visit_float(conv.type, [&]<typename T>(T) {
-    device::launch(stream, {conv.groups * conv.batch * tiles, kStepThreads},
-                   Step<T>{conv, SmallDivider(tiles), SmallDivider(conv.batch),
+    device::launch(stream, {conv.groups * row_tiles * tiles, kStepThreads},
+                   Step<T>{conv, SmallDivider(tiles), SmallDivider(row_tiles),
                            SmallDivider(conv.dilation), static_cast<T*>(next_state), arrays});
   });
 }

@@ -1,20 +1,22 @@
 #include "ops/depthwise/plan.h"
 
 #include <algorithm>
+#include <span>
 
 namespace jax_ops::depthwise {
 namespace {
 
-// A run is this many times its history, which it reads again, unless that leaves the GPU idle.
-constexpr int64_t kForwardRunHistories = 8;
-constexpr int64_t kBackwardRunHistories = 32;
+// A run is about this many widths, of which it reads one again, unless that leaves the GPU idle.
+constexpr int64_t kForwardRunWidths = 8;
+constexpr int64_t kBackwardRunWidths = 48;
+constexpr int64_t kRunSetupSteps = 8;
 constexpr int64_t kWalkLanes = 32;
 // With channels first, the phases of the dilation must fill a sector.
 constexpr int64_t kWalkedPhaseBytes = 32;
 
 constexpr int64_t kForwardWarps = 4;
 constexpr int64_t kBackwardWarps = 4;
-constexpr int64_t kForwardPasses = 4;
+constexpr int64_t kForwardPassBytes = 16;  // of one element from each of a warp's passes
 constexpr int64_t kBackwardPasses = 16;
 // Work is spread more thinly until the grid has this many warps.
 constexpr int64_t kBusyWarps = 4224;
@@ -32,6 +34,23 @@ bool is_plain(const Convolution& conv) {
          conv.length > 0 && conv.out_length > 0;
 }
 
+// With few waves of threads, a last wave that is nearly empty costs more than a run's length does.
+int64_t count_runs(int64_t steps, int64_t usual, int64_t overhead, int64_t walkers,
+                   int64_t resident) {
+  constexpr int64_t kFewWaves = 5;
+  const int64_t wanted = most(ceil_div(steps, usual), resident / walkers);
+  if (wanted * walkers > kFewWaves * resident) return wanted;
+  const auto cost = [&](int64_t runs) {
+    return ceil_div(runs * walkers, resident) * (ceil_div(steps, runs) + overhead);
+  };
+  int64_t best = wanted;
+  for (int64_t waves = ceil_div(wanted * walkers, 2 * resident); waves <= kFewWaves; ++waves) {
+    const int64_t runs = waves * resident / walkers;
+    if (runs > 0 && cost(runs) < cost(best)) best = runs;
+  }
+  return best;
+}
+
 }  // namespace
 
 std::optional<WalkPlan> plan_walk(const Convolution& conv, const Request& request) {
@@ -41,15 +60,16 @@ std::optional<WalkPlan> plan_walk(const Convolution& conv, const Request& reques
   const int64_t farthest =
       most(conv.length, conv.out_length) + std::abs(conv.pad) + 256 * conv.dilation;
   if (farthest > kMaxInt / 2 || conv.channels > kMaxInt) return {};
-  const auto& shapes = request.backward ? kWalkBackward : kWalkForward;
-  const WalkShape* shape = std::ranges::find_if(shapes, [&](const WalkShape& s) {
+  using Shapes = std::span<const WalkShape>;
+  const Shapes shapes = request.backward ? Shapes(kWalkBackward) : Shapes(kWalkForward);
+  const auto shape = std::ranges::find_if(shapes, [&](const WalkShape& s) {
     return s.min_width <= conv.width && conv.width <= s.history + 1 &&
            (conv.channels_last ? conv.channels : 1) % s.channels == 0;
   });
   if (shape == std::end(shapes)) return {};
 
   WalkPlan plan{};
-  plan.shape = shape - shapes;
+  plan.shape = shape - shapes.begin();
   const int64_t columns = conv.channels / shape->channels;
   plan.lane_bits = conv.channels_last ? ceil_log2(least(columns, kWalkLanes)) : 0;
   const int64_t lanes = 1 << plan.lane_bits, tiles = ceil_div(columns, lanes);
@@ -65,9 +85,9 @@ std::optional<WalkPlan> plan_walk(const Convolution& conv, const Request& reques
 
   const int64_t walkers = conv.groups * conv.batch * phases * tiles * lanes;
   const int64_t resident = kNominalMultiprocessors * shape->min_blocks * kWalkThreads;
-  const int64_t histories = request.backward ? kBackwardRunHistories : kForwardRunHistories;
-  const int64_t longest = (shape->history + 1) * histories;
-  const int64_t runs = most(ceil_div(steps, longest), resident / walkers);
+  const int64_t widths = request.backward ? kBackwardRunWidths : kForwardRunWidths;
+  const int64_t runs = count_runs(steps, most<int64_t>(conv.width, 4) * widths,
+                                  shape->history + kRunSetupSteps, walkers, resident);
   plan.run = round_up(most<int64_t>(ceil_div(steps, runs), shape->history / 2), shape->steps);
   plan.runs = SmallDivider(ceil_div(steps, plan.run));
   if (conv.batch > kMaxInt / 2 / phases / plan.runs.divisor()) return {};
@@ -121,8 +141,9 @@ std::optional<SlidePlan> plan_slide(const Convolution& conv, const Request& requ
   plan.passes = ceil_div(plan.slots + plan.gap % 2, kWarp - 2 * plan.halo);
 
   const int64_t channels = conv.groups * conv.channels;
-  const int64_t each = clamped(plan.passes * channels / kBusyWarps, 1,
-                               request.backward ? kBackwardPasses : kForwardPasses);
+  const int64_t each =
+      clamped(plan.passes * channels / kBusyWarps, 1,
+              request.backward ? kBackwardPasses : kForwardPassBytes / conv.element_bytes);
   const int64_t warps =
       least(ceil_div(plan.passes, each), request.backward ? kBackwardWarps : kForwardWarps);
   // Rounding down spares a short channel the second kernel.

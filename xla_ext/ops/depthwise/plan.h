@@ -37,10 +37,11 @@ struct WalkShape {
 };
 
 // The first that fits is taken.
-inline constexpr WalkShape kWalkForward[] = {
-    {1, 3, 4, 4, 5}, {1, 8, 2, 8, 4}, {1, 8, 1, 8, 6}, {10, 16, 2, 8, 3}, {10, 32, 1, 16, 3}};
+inline constexpr WalkShape kWalkForward[] = {{1, 3, 4, 8, 4},   {1, 8, 2, 8, 4},
+                                             {1, 8, 1, 8, 6},   {10, 16, 2, 8, 3},
+                                             {18, 32, 2, 8, 2}, {10, 32, 1, 16, 3}};
 inline constexpr WalkShape kWalkBackward[] = {
-    {1, 3, 4, 4, 3}, {1, 8, 2, 8, 3}, {1, 8, 1, 8, 4}, {10, 16, 1, 8, 3}, {18, 32, 1, 8, 2}};
+    {1, 3, 2, 8, 4}, {1, 8, 2, 8, 3}, {1, 8, 1, 8, 4}, {10, 16, 1, 8, 3}, {18, 32, 1, 8, 2}};
 
 // An item is `run` steps of one dilation phase of one batch row. Each row of a block takes its own.
 struct WalkPlan {
@@ -66,17 +67,16 @@ inline constexpr int kSpan = 8;  // inputs that a lane holds
 struct SlideShape {
   int left, right;  // how far taps may lie from their output
   int stride;
-  int depth;       // passes in flight
   bool ragged;     // rows may begin anywhere in a vector
   bool sequences;  // there may be a state or tap counts
 };
 
 // The first that fits is taken. Testing for the last two at run time costs a third more
 // instructions.
-inline constexpr SlideShape kSlideShapes[] = {
-    {4, 0, 1, 2, false, false}, {4, 4, 1, 2, false, false}, {8, 8, 1, 1, false, false},
-    {8, 8, 2, 1, false, false}, {4, 0, 1, 2, false, true},  {4, 4, 1, 1, true, true},
-    {8, 8, 1, 1, true, true},   {16, 16, 1, 1, true, true}};
+inline constexpr SlideShape kSlideShapes[] = {{4, 0, 1, false, false}, {4, 4, 1, false, false},
+                                              {8, 8, 1, false, false}, {8, 8, 2, false, false},
+                                              {4, 0, 1, false, true},  {4, 4, 1, true, true},
+                                              {8, 8, 1, true, true},   {16, 16, 1, true, true}};
 
 // A channel's rows are laid end to end as slots of kSpan inputs, with `gap` slots of padding before
 // each. A warp takes 32 slots in a pass, of which `halo` at each end only lend their values.
@@ -111,7 +111,7 @@ GeneralPlan plan_general(const Convolution& conv, const Request& request);
 
 // ---- step: one position of a causal convolution, with the state that follows it
 
-inline constexpr int kStepThreads = 256;
+inline constexpr int kStepThreads = 128, kStepRows = 4;
 
 // Never more than kMaxWorkspaceBytes, or than one unrounded copy of the sums if that is larger.
 inline constexpr int64_t kMaxWorkspaceBytes = 16 << 20;

@@ -32,7 +32,7 @@ template <typename T, int kShape>
 class Slider {
  public:
   static constexpr int kLeft = kSlideShapes[kShape].left, kRight = kSlideShapes[kShape].right;
-  static constexpr int kStride = kSlideShapes[kShape].stride, kDepth = kSlideShapes[kShape].depth;
+  static constexpr int kStride = kSlideShapes[kShape].stride;
   static constexpr int kPlaces = kLeft + kRight + 1, kOutputs = kSpan / kStride;
   static constexpr int kWindow = kLeft + kSpan + kRight;
   static constexpr bool kRagged = kSlideShapes[kShape].ragged,
@@ -214,25 +214,18 @@ class Slider {
         [&](int place, int u) { sums[u] += weights[place] * window[u * kStride + place]; });
   }
 
-  // Runs the warp's passes with kDepth of them in flight: use(slot, load(slot)).
+  // Calls use(slot, load(slot)) for each of the warp's passes, with the next one in flight.
   template <typename Load, typename Use>
   JAX_OPS_DEVICE void run(Load load, Use use) {
-    Slot slots[kDepth];
-    decltype(load(Slot{})) loaded[kDepth];
-    JAX_OPS_UNROLL
-    for (int d = 0; d < kDepth; ++d) loaded[d] = load(slots[d] = locate(first_pass + d * warps));
+    Slot next = locate(first_pass);
+    auto loaded = load(next);
     load_parameters();
     JAX_OPS_ROLLED
-    for (int pass = first_pass; pass < end_pass;) {
-      JAX_OPS_UNROLL
-      for (int d = 0; d < kDepth; ++d, pass += warps) {
-        if (pass >= end_pass) break;
-        const Slot slot = slots[d];
-        const auto current = loaded[d];
-        const int ahead = pass + kDepth * warps;
-        if (ahead < end_pass) loaded[d] = load(slots[d] = locate(ahead));
-        use(slot, current);
-      }
+    for (int pass = first_pass; pass < end_pass; pass += warps) {
+      const Slot slot = next;
+      const auto current = loaded;
+      if (pass + warps < end_pass) loaded = load(next = locate(pass + warps));
+      use(slot, current);
     }
   }
 };

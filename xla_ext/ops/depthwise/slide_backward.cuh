@@ -23,6 +23,7 @@ struct SlideBackward {
   struct Loaded {
     Pack<T, kSpan> x;
     Pack<T, kOutputs> dy;
+    typename Lane::Counts counts;
   };
 
   JAX_OPS_DEVICE void store_input_gradient(const Lane& lane, Slot slot, T* dx, bool masked,
@@ -32,7 +33,9 @@ struct SlideBackward {
         with_neighbours<kRight / kStride, kLeft / kStride>(Pack<float, kOutputs>::of(own));
     Pack<uint8_t, kRight + kOutputs + kLeft> counts{};
     if (masked) counts = with_neighbours<kRight, kLeft>(own_counts);
-    float sums[kSpan] = {};
+    float sums[kSpan];
+    JAX_OPS_UNROLL
+    for (int i = 0; i < kSpan; ++i) sums[i] = arrays.x.data ? 0 : lane.bias;
     const auto source = [](int place, int i) { return i - place + kLeft + kRight; };
     lane.template each_tap<kSpan>(
         masked, [&](int place, int i) { return counts.bits(source(place, i) / kStride); },
@@ -80,9 +83,11 @@ struct SlideBackward {
     const bool wants_weights = arrays.sums.of[0].data;
     float totals[kPlaces + 1] = {};
 
+    const bool counted = lane.has_taps() || (Lane::kRagged && conv.length % kSpan != 0);
     const auto load = [&](Slot slot) {
       return Loaded{lane.inputs(slot).load(x, activated || wants_weights),
-                    lane.outputs(slot).load(dy)};
+                    lane.outputs(slot).load(dy),
+                    counted ? lane.count_taps(slot) : typename Lane::Counts{}};
     };
     lane.run(load, [&](Slot slot, const Loaded& loaded) {
       float window[Lane::kWindow], cotangents[kOutputs];
@@ -90,11 +95,8 @@ struct SlideBackward {
       JAX_OPS_UNROLL
       for (int u = 0; u < kOutputs; ++u) cotangents[u] = loaded.dy[u];
       const auto outputs = lane.outputs(slot);
-      typename Lane::Counts counts{};
-      bool masked = false;
-      if (!JAX_OPS_LIKELY(!lane.has_taps() && (!Lane::kRagged || conv.length % kSpan == 0))) {
-        masked = lane.any_short(slot, counts = lane.count_taps(slot));
-      }
+      const auto& counts = loaded.counts;
+      const bool masked = counted && lane.any_short(slot, counts);
       if (activated) {
         float sums[kOutputs];
         lane.convolve(window, masked, counts, sums);

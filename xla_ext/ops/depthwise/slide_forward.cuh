@@ -17,18 +17,23 @@ struct SlideForward {
     Lane lane(conv, plan, arrays);
     const T* x = lane.operand(arrays.x, conv.length);
     T* y = lane.result(arrays.y, conv.out_length);
-    lane.run([&](typename Lane::Slot slot) { return lane.inputs(slot).load(x); },
-             [&](typename Lane::Slot slot, const Pack<T, kSpan>& own) {
-               float window[Lane::kWindow], sums[Lane::kOutputs];
-               lane.read_window(slot, own, window);
-               typename Lane::Counts counts{};
-               bool masked = false;
-               if (!JAX_OPS_LIKELY(!lane.has_taps()))
-                 masked = lane.any_short(slot, counts = lane.count_taps(slot));
-               lane.convolve(window, masked, counts, sums);
-               activate<Lane::kOutputs>(conv.activation, sums);
-               lane.outputs(slot).store(y, sums, lane.owner);
-             });
+    struct Loaded {
+      Pack<T, kSpan> x;
+      typename Lane::Counts counts;
+    };
+    const auto load = [&](typename Lane::Slot slot) {
+      return Loaded{lane.inputs(slot).load(x),
+                    lane.has_taps() ? lane.count_taps(slot) : typename Lane::Counts{}};
+    };
+    lane.run(load, [&](typename Lane::Slot slot, const Loaded& loaded) {
+      float window[Lane::kWindow], sums[Lane::kOutputs];
+      lane.read_window(slot, loaded.x, window);
+      const auto& counts = loaded.counts;
+      const bool masked = lane.has_taps() && lane.any_short(slot, counts);
+      lane.convolve(window, masked, counts, sums);
+      activate<Lane::kOutputs>(conv.activation, sums);
+      lane.outputs(slot).store(y, sums, lane.owner);
+    });
   }
 };
 

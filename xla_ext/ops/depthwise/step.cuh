@@ -4,56 +4,73 @@
 
 namespace jax_ops::depthwise {
 
-// One step of decoding. A thread passes once over one channel's state and its new input, and writes
-// the output and the state moved on by one position.
+// One step of decoding. A thread passes once over one channel's state and new input, in a few batch
+// rows, and writes the outputs and the state moved on by one position.
 template <typename T>
 struct Step {
   static constexpr int kThreads = kStepThreads, kMinBlocks = sizeof(T) == 8 ? 4 : 8, kBatch = 4;
   using Acc = Accumulator<T>;
 
   Convolution conv;
-  SmallDivider channel_tiles, batch, dilation;
+  SmallDivider channel_tiles, row_tiles, dilation;
   T* next_state;
   Arrays arrays;
 
   JAX_OPS_DEVICE void operator()() const {
-    const auto [rows_before, tile] = channel_tiles.divide(device::block_index());
-    const auto [group, row] = batch.divide(rows_before);
+    const auto [tiles_before, channel_tile] = channel_tiles.divide(device::block_index());
+    const auto [group, row_tile] = row_tiles.divide(tiles_before);
     const int channels = conv.channels, kept = conv.pad,
-              channel = tile * kThreads + device::thread_index();
+              channel = channel_tile * kThreads + device::thread_index();
     if (channel >= channels) return;
+    const int64_t row = int64_t{row_tile} * kStepRows, rows_before = group * conv.batch + row;
+    const int rows = least<int64_t>(conv.batch - row, kStepRows), pitch = channels * kept;
     const int step = conv.channels_last ? channels : 1,
               lane = conv.channels_last ? channel : channel * kept;
-    const T* state = arrays.state.of<T>(group) + int64_t{row} * (channels * kept) + lane;
-    const T* x = arrays.x.of<T>(group) + int64_t{row} * channels + channel;
-    T* next = next_state + int64_t{rows_before} * (channels * kept) + lane;
+    const T* state = arrays.state.of<T>(group) + row * pitch + lane;
+    const T* x = arrays.x.of<T>(group) + row * channels + channel;
+    T* next = next_state + rows_before * pitch + lane;
     const int64_t first_weight = group * arrays.weight.group_stride + channel * int(conv.width);
 
-    const int64_t bias_index = group * arrays.bias.group_stride + channel;
-    Acc sum = arrays.bias.data ? load_as<Acc>(arrays.bias.data, arrays.bias.type, bias_index) : 0;
+    Acc sums[kStepRows] = {}, bias = 0;
     JAX_OPS_ROLLED
     for (int first = 0; first <= kept; first += kBatch) {
-      Pack<T, 1> inputs[kBatch];
+      Pack<T, 1> inputs[kBatch][kStepRows] = {};
       Acc weights[kBatch];
       JAX_OPS_UNROLL
       for (int i = 0; i < kBatch; ++i) {
-        inputs[i] = Pack<T, 1>::load(first + i < kept ? state + (first + i) * step : x);
+        const T* from = first + i < kept ? state + (first + i) * step : x;
+        const int gap = first + i < kept ? pitch : channels;
+        JAX_OPS_UNROLL
+        for (int r = 0; r < kStepRows; ++r, from += gap) inputs[i][r].load_if(r < rows, from);
       }
       JAX_OPS_UNROLL
       for (int i = 0; i < kBatch; ++i) {
         const int tap = dilation.quotient(least(first + i, kept));
         weights[i] = load_as<Acc>(arrays.weight.data, arrays.weight.type, first_weight + tap);
       }
+      if (arrays.bias.data)
+        bias = load_as<Acc>(arrays.bias.data, arrays.bias.type,
+                            group * arrays.bias.group_stride + channel);
       JAX_OPS_UNROLL
       for (int i = 0; i < kBatch; ++i) {
         const int position = first + i;
         if (position > kept) break;
-        if (position > 0) inputs[i].store(next + (position - 1) * step);
-        if (dilation.divide(position).remainder == 0) sum += weights[i] * inputs[i][0];
+        const bool is_tap = dilation.divide(position).remainder == 0;
+        T* to = next + (position - 1) * step;
+        JAX_OPS_UNROLL
+        for (int r = 0; r < kStepRows; ++r, to += pitch) {
+          inputs[i][r].store_if(position > 0 && r < rows, to);
+          if (is_tap) sums[r] += weights[i] * inputs[i][r][0];
+        }
       }
     }
-    activate<1>(conv.activation, &sum);
-    store_value(static_cast<T*>(arrays.y) + int64_t{rows_before} * channels + channel, sum);
+    JAX_OPS_UNROLL
+    for (int r = 0; r < kStepRows; ++r) sums[r] += bias;
+    activate<kStepRows>(conv.activation, sums);
+    T* y = static_cast<T*>(arrays.y) + rows_before * channels + channel;
+    JAX_OPS_UNROLL
+    for (int r = 0; r < kStepRows; ++r, y += channels)
+      Pack<T, 1>::of(sums + r).store_if(r < rows, y);
   }
 };
 

@@ -71,7 +71,8 @@ struct WalkBackward {
       }
       if (wants_inputs) {
         JAX_OPS_UNROLL
-        for (int i = H * V; i < (H + U) * V; ++i) scattered[i] = 0;
+        for (int i = H * V; i < (H + U) * V; ++i)
+          scattered[i] = arrays.x.data ? 0 : walker.bias[i % V];
         walker.each_tap(masked && arrays.taps.data, counts, [&](int r, int v, int i, int j) {
           scattered[j] += cotangents[i] * walker.weights[r][v];
         });

@@ -1,0 +1,97 @@
+// The host twin of xla_ext/device/matrix.cuh.
+#pragma once
+
+#include <array>
+
+#include "device/intrinsics.cuh"
+
+namespace jax_ops::device {
+
+inline void expect_offset(const void* address, int alignment) {
+  if ((static_cast<const char*>(address) - shared<char>()) % alignment)
+    emulator::fault("a misaligned tile");
+}
+
+// The destination holds NaN until the copy has been waited for.
+template <int kBytes>
+emulator::Copy begin_copy(void* to, const void* from, bool exists) {
+  emulator::Copy copy{to, kBytes};
+  if (exists) read<kBytes>(from, copy.words);
+  expect_aligned(to, kBytes);
+  std::memset(to, 0xff, kBytes);
+  return copy;
+}
+
+template <int kBytes>
+void copy_async(void* to, const void* from, bool exists) {
+  emulator::copies().push_back(begin_copy<kBytes>(to, from, exists));
+}
+
+inline void commit_copies() {
+  for (emulator::Copy& copy : emulator::copies()) ++copy.commits;
+}
+
+inline void await_copies(int pending) {
+  std::erase_if(emulator::copies(), [&](const emulator::Copy& copy) {
+    if (copy.commits > pending) std::memcpy(copy.to, copy.words, copy.bytes);
+    return copy.commits > pending;
+  });
+}
+
+template <bool kTransposed>
+void read_matrices(const void* row, uint32_t (&words)[4]) {
+  std::array<uint16_t, 8> mine;
+  expect_aligned(row, sizeof(mine));
+  std::memcpy(mine.data(), row, sizeof(mine));
+  const auto* rows = emulator::share_with_warp(mine);
+  const int g = lane_index() / 4, pair = lane_index() % 4 * 2;
+  for (int i = 0; i < 4; ++i, rows += 8) {
+    const auto at = [&](int c) -> uint32_t { return kTransposed ? rows[c][g] : rows[g][c]; };
+    words[i] = at(pair + 1) << 16 | at(pair);
+  }
+}
+
+inline uint32_t round_tf32(uint32_t bits) {
+  return std::isnan(as_float(bits)) ? 0x7fffe000 : (bits + 0x1000) & ~0x1fffu;
+}
+
+template <typename T>
+float tensor_element(const void* from) {
+  uint32_t bits;
+  read<sizeof(T)>(from, &bits);
+  if (std::is_same_v<T, f16>) return widen_f16(bits);
+  return as_float(std::is_same_v<T, bf16> ? bits << 16 : bits & ~0x1fffu);
+}
+
+template <typename T, bool kTransposed>
+[[gnu::noinline]] void multiply_tile(float* sums, const uint32_t (&a)[4], const char* b, int lines,
+                                     int step, int columns) {
+  constexpr int kDepth = 32 / sizeof(T);
+  const auto* lanes = emulator::share_with_warp(std::to_array(a)) + lane_index() / 4 * 4;
+  for (int k = 0; k < kDepth; ++k) {
+    const int byte = k * sizeof(T);
+    const auto* words =
+        reinterpret_cast<const char*>(&lanes[byte / 4 % 4][byte / 16 * 2]) + byte % 4;
+    const float upper = tensor_element<T>(words), lower = tensor_element<T>(words + 4);
+    for (int i = 0; i < columns / 4; ++i) {
+      const int n = i / 2 * 8 + lane_index() % 4 * 2 + i % 2;
+      const float factor =
+          tensor_element<T>(b + (kTransposed ? panel_offset(lines, 16 * step + k, 2 * n)
+                                             : panel_offset(lines, n, 32 * step + byte)));
+      sums[i / 2 * 4 + i % 2] += upper * factor;
+      sums[i / 2 * 4 + i % 2 + 2] += lower * factor;
+    }
+  }
+}
+
+template <typename T, int N, bool kTransposed, int kSteps, int kTiles>
+void multiply(float (&sums)[kTiles][N / 2], uint32_t (&a)[kSteps][kTiles][4], const void* b,
+              int lines, int step) {
+  expect_offset(b, 8 * kPanelLineBytes);
+  for (int i = 0; i < kSteps * kTiles; ++i) {
+    multiply_tile<T, kTransposed>(sums[i % kTiles], a[i / kTiles][i % kTiles],
+                                  static_cast<const char*>(b), lines, step + i / kTiles, N);
+  }
+}
+
+}  // namespace jax_ops::device

@@ -1,0 +1,175 @@
+"""Dense and grouped convolutions."""
+
+import functools
+
+import hypothesis
+import hypothesis.strategies as st
+import jax
+import numpy as np
+import pytest
+
+import jax_ops
+from tests import checks, reference
+from tests.support import (
+    BF16,
+    F16,
+    F32,
+    FLOATS,
+    custom_calls,
+    integers,
+    normal,
+    value_and_gradients,
+)
+
+FORMATS = ["NCL", "NLC"]
+SIZES = st.sampled_from([1, 2, 3, 4, 8, 12, 16, 17, 24, 40, 48, 70, 136])
+
+
+@pytest.mark.parametrize("data_format", FORMATS)
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+@hypothesis.given(data=st.data())
+def test_any_shape(dtype, data_format, data):
+    groups = data.draw(st.sampled_from([1, 1, 1, 2, 3]))
+    length = data.draw(st.one_of(st.integers(1, 40), st.sampled_from([64, 130, 136, 257, 520])))
+    checks.conv1d(
+        data.draw(st.integers(1, 3)),
+        groups * data.draw(SIZES),
+        length,
+        data.draw(st.sampled_from([1, 2, 3, 4, 7])),
+        outs=groups * data.draw(SIZES),
+        groups=groups,
+        dtype=dtype,
+        data_format=data_format,
+        stride=data.draw(st.sampled_from([1, 1, 1, 2, 3, 4])),
+        dilation=data.draw(st.sampled_from([1, 1, 2, 3, 8, 70])),
+        padding=data.draw(st.tuples(st.integers(-2, 9), st.sampled_from([-1, 0, 1, 4, 150]))),
+        bias=data.draw(st.booleans()),
+    )
+
+
+@pytest.mark.parametrize("data_format", FORMATS)
+@pytest.mark.parametrize("dtype", [BF16, F32], ids=str)
+@pytest.mark.parametrize(
+    ("shape", "options"),
+    [
+        ((300, 16, 5, 3), dict(outs=8, padding=(1, 1))),  # a block takes several tiles
+        ((1, 16, 90, 70), dict(outs=48, padding=(35, 34))),  # the taps take several stages
+        ((2, 520, 40, 3), dict(outs=24)),  # and the channels
+        ((1, 16, 1200, 3), dict(outs=16, dilation=512, padding=(512, 512))),
+        ((1, 16, 1200, 3), dict(outs=16, dilation=301, padding=(602, 0))),
+        ((2, 1, 3000, 10), dict(outs=40, stride=5)),
+        ((1, 9, 9000, 5), dict(outs=8, stride=100)),  # no tile holds the windows' span
+        ((1, 9, 30000, 2), dict(outs=8, stride=7000)),
+        ((2, 32, 700, 7), dict(outs=1, padding=(3, 3))),
+    ],
+)
+def test_plans(shape, options, dtype, data_format):
+    checks.conv1d(*shape, groups=1, dtype=dtype, data_format=data_format, **options)
+
+
+@pytest.mark.parametrize("activation", ["silu", "relu", "gelu", "gelu_tanh", ("leaky_relu", 0.1)])
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+def test_activations(activation, dtype, implementation):
+    checks.conv1d(
+        2,
+        12,
+        40,
+        3,
+        outs=8,
+        groups=2,
+        dtype=dtype,
+        activation=activation,
+        padding=(1, 1),
+        implementation=implementation,
+    )
+
+
+@pytest.mark.parametrize(
+    ("dtype", "parameter_dtype"), [(BF16, F32), (F16, BF16), (F32, F16)], ids=str
+)
+@pytest.mark.parametrize("channels", [16, 400])
+def test_mixed_types(dtype, parameter_dtype, channels):
+    checks.conv1d(
+        2, channels, 33, 5, outs=16, groups=1, dtype=dtype, parameter_dtype=parameter_dtype
+    )
+
+
+@pytest.mark.parametrize("channels", [1, 12])
+def test_highest_precision_is_float32(channels, implementation):
+    case = functools.partial(
+        checks.conv1d,
+        2,
+        channels,
+        50,
+        3,
+        outs=16,
+        groups=1,
+        activation="silu",
+        implementation=implementation,
+    )
+    case(precision="highest")
+    x, w = np.full((1, channels, 4), 1 + 2**-20, F32), np.ones((16, channels, 1), F32)
+    with jax.default_matmul_precision("highest"):
+        assert (jax_ops.conv1d(x, w, implementation=implementation) > channels).all()
+
+
+@pytest.mark.parametrize("data_format", FORMATS)
+@pytest.mark.parametrize("dtype", [BF16, F32], ids=str)
+@pytest.mark.parametrize(("channels", "stride"), [(1, 1), (3, 2), (20, 1), (20, 4)])
+def test_nan_reaches_only_its_windows(channels, stride, dtype, data_format):
+    x, w = integers(0, (2, channels, 37), dtype), integers(1, (10, channels, 3), dtype)
+    x[0, 0, 9] = x[1, -1, -1] = np.nan
+    x = x.swapaxes(1, 2) if data_format == "NLC" else x
+    options = dict(stride=stride, data_format=data_format)
+    expected, pull_back = reference.conv1d(x, w, **options)
+    dy = integers(2, expected.shape, dtype)
+    y, gradients = value_and_gradients(
+        functools.partial(jax_ops.conv1d, implementation="cuda", **options), [x, w], dy
+    )
+    for actual, wanted in zip((y, *gradients), (expected, *pull_back(dy)), strict=False):
+        np.testing.assert_array_equal(np.isnan(np.asarray(actual, F32)), np.isnan(wanted))
+
+
+@pytest.mark.parametrize(
+    ("x", "w"),
+    [
+        ((0, 2, 5), (3, 2, 2)),
+        ((2, 0, 5), (3, 0, 2)),
+        ((2, 2, 0), (3, 2, 2)),
+        ((2, 2, 5), (0, 2, 2)),
+    ],
+)
+def test_empty(x, w, implementation):
+    inputs = [integers(0, x), integers(1, w), integers(2, w[:1])]
+    expected, pull_back = reference.conv1d(*inputs, padding=(2, 1))
+    dy = integers(3, expected.shape)
+    y, gradients = value_and_gradients(
+        functools.partial(jax_ops.conv1d, padding=(2, 1), implementation=implementation), inputs, dy
+    )
+    for actual, wanted in zip((y, *gradients), (expected, *pull_back(dy)), strict=True):
+        np.testing.assert_array_equal(actual, wanted)
+
+
+def test_a_kernel_wider_than_its_rows():
+    """tensorflow#55633. The emulator takes two of its 44 rows and 2 of its 16 groups."""
+    batch, groups = (44, 16) if jax.default_backend() == "gpu" else (2, 2)
+    checks.conv1d(batch, 48 * groups, 49, 128, groups=groups, dtype=F16, padding=(64, 64))
+
+
+@pytest.mark.parametrize(
+    ("argnums", "calls"),
+    [
+        (0, ["dense_input_gradient"]),
+        (1, ["dense_weight_gradient"]),
+        (2, ["reduce"]),
+        ((1, 2), ["dense_weight_gradient"]),
+    ],
+)
+def test_only_the_wanted_gradients_are_made(argnums, calls):
+    loss = lambda *xs: jax_ops.conv1d(*xs, implementation="cuda").sum()
+    assert (
+        custom_calls(
+            jax.grad(loss, argnums), normal(0, (2, 4, 9)), normal(1, (6, 4, 3)), normal(2, (6,))
+        )
+        == calls
+    )

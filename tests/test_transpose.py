@@ -1,0 +1,108 @@
+"""conv_transpose1d."""
+
+import hypothesis
+import hypothesis.strategies as st
+import numpy as np
+import pytest
+
+import jax_ops
+from tests import checks
+from tests.support import BF16, F32, FLOATS, custom_calls, integers
+
+
+@pytest.mark.parametrize("depthwise", [False, True])
+@hypothesis.given(data=st.data())
+def test_any_shape(depthwise, implementation, data):
+    sizes, groups = st.sampled_from([1, 2, 5, 8, 20]), data.draw(st.integers(1, 4))
+    channels, outs = (groups if depthwise else groups * data.draw(sizes) for _ in range(2))
+    length, width = (
+        data.draw(st.sampled_from([1, 3, 8, 33, 140])),
+        data.draw(st.sampled_from([1, 2, 3, 4, 7, 12])),
+    )
+    stride, dilation = (
+        data.draw(st.sampled_from([1, 2, 3, 4, 8])),
+        data.draw(st.sampled_from([1, 1, 2, 3, 16])),
+    )
+    padding = data.draw(st.tuples(st.integers(-2, 6), st.integers(-2, 6)))
+    hypothesis.assume(sum(padding) <= (length - 1) * stride + (width - 1) * dilation + 1)
+    checks.conv_transpose1d(
+        2,
+        channels,
+        length,
+        width,
+        outs=outs,
+        groups=groups,
+        stride=stride,
+        dilation=dilation,
+        padding=padding,
+        output_padding=data.draw(st.integers(0, max(stride, dilation) - 1)),
+        dtype=data.draw(st.sampled_from(FLOATS)),
+        data_format=data.draw(st.sampled_from(["NCL", "NLC"])),
+        implementation=implementation,
+    )
+
+
+@pytest.mark.parametrize("dtype", [BF16, F32], ids=str)
+def test_upsamplers(dtype):
+    checks.conv_transpose1d(2, 32, 70, 16, outs=24, groups=1, stride=8, padding=(4, 4), dtype=dtype)
+    checks.conv_transpose1d(2, 3, 304, 12, stride=2, padding=(5, 5), dtype=dtype)
+
+
+@pytest.mark.parametrize(
+    ("padding", "expected"),
+    [("valid", [1, 2, 13, 24, 35, 40, 50]), ("same", [2, 13, 24, 35]), ("causal", [1, 2, 13, 24])],
+)
+def test_named_padding(padding, expected, implementation):
+    x, w = np.array([[1, 10]], F32), np.array([[[1, 2, 3, 4, 5]]], F32)
+    y = jax_ops.conv_transpose1d(x, w, stride=2, padding=padding, implementation=implementation)
+    np.testing.assert_array_equal(y, [expected])
+
+
+def test_same_padding_with_a_kernel_shorter_than_the_stride(implementation):
+    y = jax_ops.conv_transpose1d(
+        np.array([[1, 2]], F32),
+        np.ones((1, 1, 1), F32),
+        stride=3,
+        padding="same",
+        implementation=implementation,
+    )
+    np.testing.assert_array_equal(y, [[1, 0, 0, 2, 0, 0]])
+
+
+@pytest.mark.parametrize("groups", [1, 4])
+@pytest.mark.parametrize("width", [2, 5])
+def test_nan_reaches_only_its_taps(groups, width):
+    x = np.ones((1, 4, 9), F32)
+    x[:, :, 4] = np.nan
+    y = jax_ops.conv_transpose1d(
+        x, np.ones((4, 4 // groups, width), F32), stride=3, groups=groups, implementation="cuda"
+    )
+    assert np.flatnonzero(np.isnan(y).any((0, 1))).tolist() == list(range(12, 12 + width))
+
+
+@pytest.mark.parametrize(
+    ("groups", "call"), [(1, "dense_input_gradient"), (4, "depthwise_backward")]
+)
+def test_one_call_with_its_bias(groups, call):
+    function = lambda *xs: jax_ops.conv_transpose1d(
+        *xs, stride=2, groups=groups, implementation="cuda"
+    )
+    assert custom_calls(
+        function, integers(0, (2, 4, 8)), integers(1, (4, 4 // groups, 4)), integers(2, (4,))
+    ) == [call]
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (dict(groups=3), "groups=3 must divide the 4 input channels"),
+        (dict(stride=2, output_padding=2), "output_padding=2 must be less than stride=2"),
+        (dict(stride=2, output_padding=1, padding="same"), "output_padding must be 0"),
+        (dict(padding=9), "trims 18 positions.*only 10"),
+        (dict(bias=np.ones(4, F32)), r"must be \(2,\)"),
+        (dict(data_format="NLC"), 'pass data_format="NCL"'),
+    ],
+)
+def test_errors(options, message):
+    with pytest.raises(ValueError, match=f"conv_transpose1d: .*{message}"):
+        jax_ops.conv_transpose1d(np.ones((1, 4, 8), F32), np.ones((4, 2, 3), F32), **options)

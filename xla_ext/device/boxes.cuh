@@ -1,0 +1,99 @@
+// Hopper's copy engine, which moves a box of an array to shared memory at one thread's request.
+// The host twin is tests/emulator/device/boxes.cuh.
+#pragma once
+
+#include <cuda.h>
+
+#include "device/launch.cuh"
+#include "device/matrix.cuh"
+
+namespace jax_ops::device {
+
+using BoxMap = CUtensorMap;
+
+// Whether the current device runs a build of `Kernel` that has the functions below.
+template <typename Kernel>
+bool copies_boxes() {
+  cudaFuncAttributes attributes;
+  check(cudaFuncGetAttributes(&attributes, &run<Kernel>), "asking for a kernel's attributes");
+  return attributes.ptxVersion == 90;
+}
+
+inline BoxMap make_map(const Boxes& boxes) {
+  static const auto encode = [] {
+    void* function = nullptr;
+    check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000,
+                                           cudaEnableDefault),
+          "finding cuTensorMapEncodeTiled");
+    if (!function) throw std::runtime_error("the driver has no cuTensorMapEncodeTiled");
+    return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
+  }();
+  // A box has at most 256 elements each way, so they are the largest there are.
+  const cuuint64_t extents[] = {boxes.extents[0] / 8, boxes.extents[1], boxes.extents[2],
+                                boxes.extents[3]};
+  const cuuint32_t box[] = {cuuint32_t(boxes.line_bytes / 8), cuuint32_t(boxes.lines), 1, 1},
+                   steps[] = {1, 1, 1, 1};
+  BoxMap map;
+  const CUresult status =
+      encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT64, 4, boxes.data, extents, boxes.strides, box,
+             steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
+             boxes.swizzled ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_NONE,
+             CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  if (status != CUDA_SUCCESS)
+    throw std::runtime_error("cuTensorMapEncodeTiled failed with error " + std::to_string(status));
+  return map;
+}
+
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+#define JAX_OPS_HOPPER(...) asm volatile(__VA_ARGS__ : "memory")
+#else
+#define JAX_OPS_HOPPER(...) __trap()
+#endif
+
+// Counts the bytes that arrive. It lives in shared memory, and one thread starts all its copies.
+class Arrivals {
+ public:
+  JAX_OPS_DEVICE void prepare() {
+    JAX_OPS_HOPPER("mbarrier.init.shared::cta.b64 [%0], 1; fence.proxy.async.shared::cta;" ::"r"(
+        shared_address(this)));
+  }
+
+  // Begins a round, before its copies.
+  JAX_OPS_DEVICE void expect(int bytes) {
+    JAX_OPS_HOPPER(
+        "mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(this)),
+        "r"(bytes));
+  }
+
+  // `to` is aligned to 128 bytes, and the box begins at vector `vector` of line `line`. What lies
+  // outside the array arrives as zeros.
+  JAX_OPS_DEVICE void copy_box(void* to, const BoxMap& map, int vector, int line, int plane,
+                               int volume) {
+    JAX_OPS_HOPPER(
+        "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, "
+        "{%2, %3, %4, %5}], [%6];" ::"r"(shared_address(to)),
+        "l"(&map), "r"(2 * vector), "r"(line), "r"(plane), "r"(volume), "r"(shared_address(this)));
+  }
+
+  JAX_OPS_DEVICE void copy_vectors(void* to, const void* from, int bytes) {
+    JAX_OPS_HOPPER(
+        "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::
+            "r"(shared_address(to)),
+        "l"(from), "r"(bytes), "r"(shared_address(this)));
+  }
+
+  // Waits for the round that began before the block's last barrier, given its number modulo 2.
+  JAX_OPS_DEVICE void await(int parity) {
+    JAX_OPS_HOPPER(
+        "{.reg .pred p; again: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @!p bra "
+        "again;}" ::"r"(shared_address(this)),
+        "r"(parity));
+  }
+
+ private:
+  uint64_t state_;
+};
+
+#undef JAX_OPS_HOPPER
+
+}  // namespace jax_ops::device

@@ -1,0 +1,29 @@
+#include "ops/dense/launch.cuh"
+#include "ops/dense/product.cuh"
+
+namespace jax_ops::dense {
+
+void launch(device::Stream stream, const Product& p, const ProductPlan& plan, void* workspace) {
+  const int columns = kShapes[plan.shape].columns;
+  char* packed = static_cast<char*>(workspace);
+  visit_narrow_float(p.type, [&]<typename T>(T) {
+    constexpr int kThreads = PackWeights<T>::kThreads;
+    device::launch(
+        stream, {ceil_div(plan.packed_bytes / kVectorBytes, kThreads), kThreads},
+        PackWeights<T>{p, plan, SmallDivider(columns),
+                       SmallDivider(plan.columns_bytes / kVectorBytes / columns), packed});
+    visit_index<std::size(kShapes)>(plan.shape, [&]<typename Index>(Index) {
+      using Kernel = TensorProduct<T, Index::value>;
+      Kernel kernel{p, plan, packed};
+      const bool boxes = device::copies_boxes<Kernel>();
+      use_boxes(kernel.plan, kernel.plan.input.boxes, plan.input.segments, boxes, kernel.x_map, p,
+                p.x, p.channels);
+      kernel.bulk_weights = boxes && plan.packed_bytes;
+      kernel.plan.boxed_bytes += kernel.bulk_weights ? plan.columns_bytes : 0;
+      kernel.plan.has_pieces |= !kernel.bulk_weights;
+      device::launch(stream, plan.grid, kernel);
+    });
+  });
+}
+
+}  // namespace jax_ops::dense

@@ -1,0 +1,107 @@
+// Both tensor-core kernels multiply rows of x, which they read from shared memory at any offset, by
+// columns that need no offset: a product has a row for each window and the weights as columns, and
+// a correlation has a row for each channel and tap and dy as columns.
+#pragma once
+
+#include <optional>
+
+#include "ops/dense/problem.h"
+
+namespace jax_ops::dense {
+
+// A team is four warps, which multiply tiles of 64 rows by 32 bytes of reduction index in a step.
+inline constexpr int kTeamThreads = 4 * kWarp, kMaxTeams = 4, kTileRows = 64, kStepBytes = 32;
+
+struct TeamShape {
+  int columns, tiles;
+};
+
+inline constexpr TeamShape kShapes[] = {{8, 2},  {16, 1}, {32, 1}, {32, 2},
+                                        {48, 2}, {64, 2}, {128, 1}};
+
+// A rectangle that a block copies to shared memory in pieces of 2, 4 or 16 bytes.
+struct CopyPlan {
+  int piece_bytes, lines, lines_at_once;
+  SmallDivider pieces;  // of a line
+};
+
+// The same as `count` boxes, or none if it cannot be. Each begins `lines` and `vectors` after the
+// last, and boxes that lie side by side are panels.
+struct BoxPlan {
+  int count, height, bytes, lines, vectors;
+};
+
+// The part of x that a stage holds, in x's own order: a few taps of a few channels of a few
+// windows. Taps that lie farther apart than the windows reach get a segment each.
+struct InputPlan {
+  CopyPlan copy;
+  BoxPlan boxes;
+  bool channels_last;
+  int channels, taps, windows, segments;
+  int pitch, segment_bytes;
+  // Teams can read 16-bit elements at any position only with channels last, so others are turned.
+  bool turned;
+  int turned_pitch, turns;
+  SmallDivider octets, runs;
+  int channel_bytes, position_bytes, tap_bytes,
+      window_bytes;  // from one to the next, as teams read
+};
+
+// What the two kernels share. The teams share out the block's rows, and 2^split_bits of them share
+// out the steps of the same rows.
+//
+// Shared memory holds the stages, each with its columns and then x; x once more, if it is turned;
+// the stages' Arrivals; and a product's table of columns.
+struct BlockPlan {
+  device::Grid grid;
+  int shape, split_bits, rows;
+  int depth, stage_bytes, columns_bytes, turned_offset, arrivals_offset;
+  int boxed_bytes;  // of a stage; this and the next depend on the device, and the launch sets them
+  bool has_pieces;
+  InputPlan input;
+  // Sums leave through a stage's memory, 2^chunk_bits columns at a time.
+  int chunk_bits, row_pitch, column_pitch, split_pitch;
+  SmallDivider column_tiles, channel_tiles, tap_tiles, window_tiles, sets;
+};
+
+// Where each column goes, and its bias.
+inline constexpr int kColumnTableBytes = 128 * (16 + 4);
+
+// An item is one tile of the result. Blocks take items in turn, and the pipeline runs across them.
+struct ProductPlan : BlockPlan {
+  bool unfolded;  // each tap is staged as a channel of its own, so few channels still fill a step
+  int items, table_offset;
+  int packed_bytes;  // the weights are first laid out stage by stage in the workspace, unless 0
+  CopyPlan weights;  // otherwise
+  bool columns_adjacent;  // in the weights, and so the lines of that copy are reduction indices
+  bool vector_results, plain_results;
+  int row_bits, inner_bits;  // results are stored 2^inner_bits columns first, then down the rows
+  SmallDivider stages, blocks, batch, steps_of_tap, terms, inner_columns;
+};
+
+// A block sums one tile of the weights' gradient over every `parts`-th tile of windows.
+struct CorrelationPlan : BlockPlan {
+  CopyPlan dy;
+  BoxPlan dy_boxes;
+  int items, parts;
+  SmallDivider groups, channels, taps;
+};
+
+// Each is empty where only the general kernel will do.
+std::optional<ProductPlan> plan_product(const Product&, int64_t workspace_bytes, int shared_bytes);
+std::optional<CorrelationPlan> plan_correlation(const Correlation&, int64_t max_parts,
+                                                int shared_bytes);
+
+int64_t general_parts(const Correlation& correlation, int64_t max_parts);
+
+int64_t product_workspace_bytes(int64_t sets, int64_t outs, int64_t channels, int64_t taps,
+                                int element_bytes);
+inline constexpr int64_t kMaxPartialBytes = 32 << 20;
+int64_t correlation_workspace_bytes(int64_t windows, int64_t sums, bool f64);
+
+void launch(device::Stream, const Product&, const ProductPlan&, void* workspace);
+void launch(device::Stream, const Correlation&, const CorrelationPlan&);
+void launch_general(device::Stream, const Product&);
+void launch_general(device::Stream, const Correlation&, int64_t parts);
+
+}  // namespace jax_ops::dense

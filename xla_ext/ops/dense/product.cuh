@@ -1,0 +1,161 @@
+#pragma once
+
+#include "ops/dense/results.cuh"
+
+namespace jax_ops::dense {
+
+// A stage holds each position of x once, and every tap reads it again at its own offset.
+template <typename T, int kShape>
+struct TensorProduct {
+  static constexpr int kThreads = kMaxTeams * kTeamThreads, kMinBlocks = 1;
+  using Me = Member<T, kShape>;
+  static constexpr int N = Me::N, kTiles = Me::kTiles;
+
+  Product p;
+  ProductPlan plan;
+  const char* packed;
+  bool bulk_weights;
+  device::BoxMap x_map;
+
+  struct Stage : Corner {
+    int column_tile, index;
+  };
+
+  // Neighbouring blocks take the same windows, which they then find in L2.
+  JAX_OPS_DEVICE Stage locate(int i) const {
+    const auto [turn, index] = plan.stages.divide(i);
+    const auto [channel_tile, tap_tile] = plan.tap_tiles.divide(index);
+    const auto [sets_before, column_tile] =
+        plan.column_tiles.divide(turn * int(plan.grid.blocks) + device::block_index());
+    const auto [window_tiles_before, set] = plan.sets.divide(sets_before);
+    const auto [rows_before, window_tile] = plan.window_tiles.divide(window_tiles_before);
+    const auto [group, row] = plan.batch.divide(rows_before);
+    return {{group, row, set, channel_tile * plan.input.channels, tap_tile * plan.input.taps,
+             int64_t{window_tile} * plan.rows},
+            column_tile,
+            index};
+  }
+
+  JAX_OPS_DEVICE const char* packed_weights(const Stage& at) const {
+    const int set = (p.weight.group_stride ? at.group : 0) * plan.sets.divisor() + at.set;
+    const int tile = set * plan.column_tiles.divisor() + at.column_tile;
+    return packed + (tile * plan.stages.divisor() + at.index) * plan.columns_bytes;
+  }
+
+  JAX_OPS_DEVICE void copy_unfolded(const Corner& at, char* to) const {
+    const T* x =
+        static_cast<const T*>(p.x.data) + p.x.offset(at.group, at.row, at.set * p.channels, 0);
+    const int64_t start = at.position(p);
+    copy_pieces<sizeof(T)>(plan.input.copy, [&](int line, int window) {
+      const auto [channel, tap] = plan.terms.divide(at.channel + line);
+      const int64_t position =
+          start + int64_t{window} * int(p.stride) + int64_t{tap} * int(p.dilation);
+      return Piece{to + line * plan.input.pitch + window * int{sizeof(T)},
+                   x + channel * p.x.channel_stride + position * int(p.x.position_stride),
+                   channel < int(p.channels) && uint64_t(position) < uint64_t(p.x.length)};
+    });
+  }
+
+  JAX_OPS_DEVICE void fill_boxes(const Stage& at, char* stage, device::Arrivals& arrivals) const {
+    if (plan.input.boxes.count)
+      copy_input<T>(arrivals, x_map, p, plan.input, at, stage + plan.columns_bytes);
+    if (bulk_weights) arrivals.copy_vectors(stage, packed_weights(at), plan.columns_bytes);
+  }
+
+  JAX_OPS_DEVICE void fill_pieces(const Stage& at, char* stage) const {
+    if (!plan.packed_bytes) {
+      copy_weights<T, N>(p, plan, at, at.column_tile * N, stage);
+    } else if (!bulk_weights) {
+      const char* from = packed_weights(at);
+      JAX_OPS_ROLLED
+      for (int byte = device::thread_index() * kVectorBytes; byte < plan.columns_bytes;
+           byte += device::thread_count() * kVectorBytes) {
+        device::copy_async<kVectorBytes>(stage + byte, from + byte, true);
+      }
+    }
+    if (plan.input.boxes.count) return;
+    char* to = stage + plan.columns_bytes;
+    plan.unfolded ? copy_unfolded(at, to) : copy_input<T>(p, plan.input, at, to);
+  }
+
+  JAX_OPS_DEVICE void multiply(Me& me, const Corner& at, const char* stage) const {
+    const InputPlan& input = plan.input;
+    const char* x = readable_input<T>(plan, stage);
+    const int taps = plan.unfolded ? 1 : least(input.taps, int(p.taps) - at.tap),
+              per_tap = plan.steps_of_tap.divisor();
+    const Range steps = me.share(taps * per_tap);
+    const auto [first_tap, first_step] = plan.steps_of_tap.divide(steps.first);
+    const int pitch = input.channel_bytes, next_tap = input.tap_bytes - per_tap * Me::kStep * pitch;
+    int offset = at.skew<T>(p, input) * input.position_bytes + first_tap * input.tap_bytes +
+                 first_step * Me::kStep * pitch,
+        left = per_tap - first_step;
+    const auto run = [&](auto read_tile) {
+      me.template multiply<false>(
+          steps, stage, N,
+          [&](int, typename Me::Rows& rows) {
+            JAX_OPS_UNROLL
+            for (int tile = 0; tile < kTiles; ++tile)
+              read_tile(me.offsets[tile], x + offset, rows[tile]);
+            offset += Me::kStep * pitch;
+            if (--left == 0) left = per_tap, offset += next_tap;
+          },
+          [](int, auto&) {}, INT32_MAX);
+    };
+    if (kIsHalf<T> || input.channels_last) {
+      run([&](const int (&own)[2], const char* from, uint32_t (&words)[4]) {
+        device::read_matrices<false>(from + own[0], words);
+      });
+    } else {
+      run([&](const int (&own)[2], const char* from, uint32_t (&words)[4]) {
+        read_elements<T>(from, own, pitch, words);
+      });
+    }
+  }
+
+  // Rows past the last window repeat it.
+  JAX_OPS_DEVICE int row_offset(const Me& me, int tile, int half) const {
+    const InputPlan& input = plan.input;
+    const bool matrices = kIsHalf<T> || input.channels_last;
+    const int row =
+        least(me.row(tile, matrices ? me.lane % 16 : me.lane / 4 + 8 * half), input.windows - 1);
+    return row * input.window_bytes +
+           (matrices ? me.lane / 16 * kVectorBytes : me.lane % 4 * input.channel_bytes);
+  }
+
+  JAX_OPS_DEVICE void operator()() const {
+    const Results<T, N> results{p, plan};
+    const int stages = plan.stages.divisor(),
+              count = (plan.blocks.quotient(plan.items - 1 - device::block_index()) + 1) * stages;
+    Pipeline pipeline(plan, count);
+    Me me(plan);
+    me.set_offsets([&](int tile, int half) { return row_offset(me, tile, half); });
+    JAX_OPS_ROLLED
+    for (int i = 0; i < count; i += stages) {
+      const Stage item = locate(i);
+      const int first_column = item.column_tile * N,
+                columns = least(N, int(p.outs) * int(p.phases) - first_column);
+      const float bias = results.fetch_bias(item, first_column);
+      Corner at = item;
+      char* stage;
+      int index = 0;
+      me.clear();
+      JAX_OPS_ROLLED
+      do {
+        stage = pipeline.next(
+            [&](int ahead, char* to, device::Arrivals& arrivals) {
+              fill_boxes(locate(ahead), to, arrivals);
+            },
+            [&](int ahead, char* to) { fill_pieces(locate(ahead), to); });
+        at.tap = plan.tap_tiles.divide(index).remainder * plan.input.taps;
+        multiply(me, at, stage);
+      } while (++index < stages);
+      results.prepare(item, first_column, bias);
+      float* staged = reinterpret_cast<float*>(stage);
+      me.drain(
+          staged, columns, [&](int tile, int half) { return me.row(tile, me.lane / 4 + 8 * half); },
+          [&](int first) { results.store(staged, first, columns); });
+    }
+  }
+};
+
+}  // namespace jax_ops::dense

@@ -1,0 +1,120 @@
+// Takes a product's sums from shared memory to y, with the bias and the activation.
+#pragma once
+
+#include "device/activation.cuh"
+#include "ops/dense/team.cuh"
+#include "ops/dense/weights.cuh"
+
+namespace jax_ops::dense {
+
+// Where the tile's first row of a column goes, and which rows land in y.
+struct alignas(16) Destination {
+  int64_t offset;
+  Range rows;
+};
+
+template <typename T, int N>
+struct Results {
+  const Product& p;
+  const ProductPlan& plan;
+
+  JAX_OPS_DEVICE Destination* destinations() const {
+    return reinterpret_cast<Destination*>(device::shared<char>() + plan.table_offset);
+  }
+  JAX_OPS_DEVICE float* biases() const { return reinterpret_cast<float*>(destinations() + N); }
+
+  // Each of the first N threads prepares one column.
+  JAX_OPS_DEVICE float fetch_bias(const Corner& at, int first_column) const {
+    const Column mine(p, plan, first_column + device::thread_index());
+    if (!p.bias.data || device::thread_index() >= N || !mine.exists(p)) return 0;
+    return load_as<float>(p.bias.data, p.bias.type,
+                          at.group * p.bias.group_stride + at.set * p.outs + mine.out);
+  }
+
+  JAX_OPS_DEVICE void prepare(const Corner& at, int first_column, float bias) const {
+    if (device::thread_index() >= N) return;
+    const Column mine(p, plan, first_column + device::thread_index());
+    const int64_t position = at.window * p.out_stride + mine.phase + p.out_offset;
+    // Only the first and the last window can land outside y.
+    const int first = position < 0;
+    int end = least<int64_t>(p.count - at.window, plan.rows);
+    end -= position + (end - 1) * p.out_stride >= p.y.length;
+    destinations()[device::thread_index()] = {
+        p.y.offset(at.group, at.row, at.set * p.outs + mine.out, position),
+        {first, mine.exists(p) ? most(end - first, 0) : 0}};
+    biases()[device::thread_index()] = bias;
+  }
+
+  // Adjacent threads store adjacent elements of y, V each.
+  template <int V>
+  JAX_OPS_DEVICE void store_any(const float* staged, int first) const {
+    const int64_t step = p.out_stride * p.y.position_stride;
+    JAX_OPS_ROLLED
+    for (int i = device::thread_index() * V; i < plan.rows << plan.chunk_bits;
+         i += device::thread_count() * V) {
+      const int outer = i >> plan.inner_bits, row = outer & (plan.rows - 1);
+      const int column =
+          (outer >> plan.row_bits << plan.inner_bits) + (i & ((1 << plan.inner_bits) - 1));
+      if (N & (N - 1) && first + column >= N) continue;
+      const Destination to = destinations()[first + column];
+      float values[V];
+      read_sums(plan, staged + row * plan.row_pitch + column * plan.column_pitch, values);
+      if (!to.rows.has(row)) continue;
+      if (p.bias.data) {
+        const int across = plan.column_pitch == 1;
+        JAX_OPS_UNROLL
+        for (int v = 0; v < V; ++v) values[v] += biases()[first + column + v * across];
+      }
+      const int64_t offset = to.offset + uint32_t(row) * uint64_t(step);
+      if (!JAX_OPS_LIKELY(p.activation.kind == Activation::kNone)) {
+        if (p.before) Pack<T, V>::of(values).store(static_cast<T*>(p.before) + offset);
+        activate<V>(p.activation, values);
+      }
+      Pack<T, V>::of(values).store(static_cast<T*>(p.y.data) + offset);
+    }
+  }
+
+  // The same with no activation, splits or interleaved phases. A thread keeps its place along y's
+  // contiguous axis, and steps along the other.
+  template <int V, bool kColumnsFirst>
+  JAX_OPS_DEVICE void store_plain(const float* staged, int first, int columns) const {
+    const int bits = kColumnsFirst ? plan.chunk_bits : plan.row_bits,
+              start = device::thread_index() * V;
+    const int along = start & ((1 << bits) - 1), step = device::thread_count() * V >> bits;
+    const int row = kColumnsFirst ? start >> bits : along,
+              column = kColumnsFirst ? along : start >> bits;
+    if (first + column >= columns) return;
+    const Destination to = destinations()[first + column];
+    const int end = kColumnsFirst         ? to.rows.count
+                    : row < to.rows.count ? least(columns - first, 1 << plan.chunk_bits)
+                                          : 0;
+    const float *from = staged + row * plan.row_pitch + column * plan.column_pitch,
+                *bias = biases() + first + column;
+    const int pitch = step * (kColumnsFirst ? plan.row_pitch : plan.column_pitch);
+    const int64_t stride =
+        step * (kColumnsFirst ? p.y.position_stride : p.y.channel_stride) * int{sizeof(T)};
+    T* y = static_cast<T*>(p.y.data) + to.offset + row * p.y.position_stride;
+    auto offsets = Pack < float, kColumnsFirst ? V : 1 > ::load_shared(bias);
+    JAX_OPS_UNROLL_BY_4
+    for (int i = start >> bits; i < end;
+         i += step, from += pitch, bias += step, y = device::advanced(y, stride)) {
+      if constexpr (!kColumnsFirst) offsets = offsets.load_shared(bias);
+      const auto sums = Pack<float, V>::load_shared(from);
+      float values[V];
+      JAX_OPS_UNROLL
+      for (int v = 0; v < V; ++v) values[v] = sums[v] + offsets[v * kColumnsFirst];
+      Pack<T, V>::of(values).store(y);
+    }
+  }
+
+  // Stores the chunk that begins at column `first` of the tile's `columns`.
+  JAX_OPS_DEVICE void store(const float* staged, int first, int columns) const {
+    if (!plan.plain_results)
+      return plan.vector_results ? store_any<4>(staged, first) : store_any<1>(staged, first);
+    if (plan.column_pitch == 1) return store_plain<4, true>(staged, first, columns);
+    plan.vector_results ? store_plain<4, false>(staged, first, columns)
+                        : store_plain<1, false>(staged, first, columns);
+  }
+};
+
+}  // namespace jax_ops::dense

@@ -1,0 +1,165 @@
+// What the plans of the two tensor-core kernels share.
+#pragma once
+
+#include <bit>
+#include <cstdlib>
+#include <numeric>
+
+#include "ops/dense/plan.h"
+
+namespace jax_ops::dense {
+
+// Tiles, positions within one, and the weights of a set are counted in 32 bits.
+inline constexpr int64_t kMaxCount = INT32_MAX / 4;
+inline constexpr int kStageAlignment = 8 * device::kPanelLineBytes, kArrivalsBytes = 64;
+
+inline bool suits_tensor_cores(const Windows& w) {
+  const bool rounds = w.element_bytes == 2 || (w.type == Type::kF32 && !w.exact);
+  return rounds && w.x.length > 0 && w.channels * w.taps > 0 &&
+         w.outs * w.channels * w.taps <= kMaxCount &&
+         w.sets * most(w.channels, w.outs) <= kMaxCount;
+}
+
+// The size, a multiple of `unit` and at most `limit`, that cuts `extent` into the fewest even
+// tiles.
+inline int64_t balanced(int64_t extent, int64_t limit, int64_t unit = 1) {
+  return round_up(ceil_div(extent, ceil_div(extent, most(limit / unit * unit, unit))), unit);
+}
+
+// The largest n in [0, limit] that `fits`, which holds for all below it too.
+template <typename Fits>
+int64_t largest(int64_t limit, Fits fits) {
+  int64_t low = 0;
+  for (int64_t high = limit + 1; high - low > 1;) {
+    const int64_t middle = (low + high) / 2;
+    (fits(middle) ? low : high) = middle;
+  }
+  return low;
+}
+
+// The widest copy that keeps its alignment across steps of `elements`.
+inline int piece_bytes(int64_t elements, int element_bytes) {
+  const int bytes = std::gcd<int64_t>(elements * element_bytes, kVectorBytes);
+  return bytes == 8 ? 4 : bytes;
+}
+
+inline int piece_bytes(const Signal& signal, int64_t channels, int element_bytes) {
+  return piece_bytes(signal.channels_last() ? channels : signal.length, element_bytes);
+}
+
+inline CopyPlan plan_copy(int piece_bytes, int lines, int pieces, int threads) {
+  return {piece_bytes, lines, most(threads / pieces, 1), SmallDivider(pieces)};
+}
+
+// Boxes are addressed in 32 bits.
+inline bool suits_boxes(const Windows& w) {
+  const int64_t farthest = w.count * w.stride + w.taps * w.dilation + std::abs(w.pad) + w.x.length;
+  return farthest <= kMaxCount && w.groups * w.batch <= kMaxCount;
+}
+
+// An odd multiple of `unit`: lines that far apart begin in different banks.
+inline int64_t odd_pitch(int64_t bytes, int unit) { return (ceil_div(bytes, unit) | 1) * unit; }
+
+// The measures of an InputPlan, before it is known to fit.
+struct InputSize {
+  int64_t channels, taps, windows, piece, segments, span, lines, line_bytes, pitch;
+  int64_t boxes = 1, box_lines, turned_pitch = 0;
+
+  // `spread` is for lanes that read eight adjacent words of four lines, not four of eight.
+  InputSize(const Windows& w, int64_t channels, int64_t taps, int64_t windows, bool spread)
+      : channels(channels),
+        taps(taps),
+        windows(windows),
+        piece(piece_bytes(w.x, w.channels, w.element_bytes)),
+        span((windows - 1) * w.stride + 1) {
+    segments = w.dilation > span ? taps : 1;
+    if (segments == 1) span += (taps - 1) * w.dilation;
+    if (w.x.channels_last()) {
+      lines = span, line_bytes = channels * w.element_bytes;
+      boxes = ceil_div(lines, device::Boxes::kMaxLines),
+      box_lines = round_up(ceil_div(lines, boxes), 8);
+    } else {
+      if (segments > 1) piece = least<int64_t>(piece, piece_bytes(w.dilation, w.element_bytes));
+      // The line begins at the piece that holds its first position.
+      line_bytes = round_up((span - 1) * w.element_bytes + piece, piece),
+      span = line_bytes / w.element_bytes;
+      box_lines = lines = channels;
+      if (w.element_bytes == 2 && channels % 8 == 0)
+        span = round_up(span, 32), turned_pitch = odd_pitch(2 * channels, 16);
+    }
+    pitch = odd_pitch(turned_pitch ? 2 * span : line_bytes, spread ? 32 : 16);
+  }
+
+  // In floating point, since a wild stride would overflow.
+  double bytes() const { return segments * (1.0 * boxes * box_lines * pitch + 128); }
+  double turned_bytes() const { return 1.0 * segments * span * turned_pitch; }
+
+  // Whether boxes can copy it, if the array is aligned.
+  bool fits_boxes() const {
+    return pitch <= device::Boxes::kMaxLineBytes && box_lines <= device::Boxes::kMaxLines;
+  }
+  bool spoils_boxes() const { return piece == kVectorBytes && !fits_boxes(); }
+
+  InputPlan plan(const Windows& w, int threads) const {
+    InputPlan plan{plan_copy(piece, lines, line_bytes / piece, threads)};
+    if (piece == kVectorBytes && fits_boxes() && suits_boxes(w))
+      plan.boxes = {int(boxes), int(box_lines), int(box_lines * pitch), int(box_lines), 0};
+    plan.channels_last = w.x.channels_last(), plan.turned = turned_pitch;
+    plan.channels = channels, plan.taps = taps, plan.windows = windows, plan.segments = segments;
+    plan.pitch = pitch, plan.segment_bytes = round_up(boxes * box_lines * pitch, 128);
+    plan.turned_pitch = turned_pitch, plan.turns = segments * span / 32 * (channels / 8);
+    plan.octets = SmallDivider(channels / 8), plan.runs = SmallDivider(span / 32);
+    plan.position_bytes = plan.turned ? turned_pitch : plan.channels_last ? pitch : w.element_bytes;
+    plan.channel_bytes = plan.turned || plan.channels_last ? w.element_bytes : pitch;
+    plan.tap_bytes = segments == 1 && taps > 1 ? w.dilation * plan.position_bytes
+                     : plan.turned             ? span * turned_pitch
+                                               : plan.segment_bytes;
+    plan.window_bytes = windows == 1 ? 0 : w.stride * plan.position_bytes;
+    return plan;
+  }
+};
+
+// The shared memory of a block of `teams`, where a multiprocessor runs kMaxTeams.
+inline int64_t block_bytes(int teams, int shared_bytes) {
+  constexpr int kReserved = 1024;
+  const int blocks = shared_bytes > device::kLeastSharedBytes ? kMaxTeams / teams : 1;
+  return (shared_bytes + kReserved) / blocks - kReserved - kArrivalsBytes;
+}
+
+// The size of panels that hold `lines` of `bytes`.
+inline int64_t panel_bytes(int64_t lines, int64_t bytes) {
+  return lines * round_up(bytes, device::kPanelLineBytes);
+}
+
+inline bool stages_fit(const InputSize& input, int64_t columns_bytes, int buffers, int64_t memory) {
+  return buffers * (input.bytes() + columns_bytes + kStageAlignment) + input.turned_bytes() <=
+         memory;
+}
+
+// The clock cycles for which one step of a team keeps the tensor cores or shared memory busy.
+inline int64_t step_cycles(TeamShape shape) {
+  return shape.tiles * most(shape.columns / 2, shape.columns / 4 + 18);
+}
+
+// Lays out shared memory, with the widest chunk of sums that a stage can grow to hold.
+inline bool plan_memory(BlockPlan& plan, const InputSize& input, bool columns_first, int buffers,
+                        int64_t memory) {
+  const int turned = input.turned_bytes();
+  const int filled = plan.columns_bytes + plan.input.segments * plan.input.segment_bytes;
+  for (plan.chunk_bits = ceil_log2(kShapes[plan.shape].columns); plan.chunk_bits >= 3;
+       --plan.chunk_bits) {
+    const int columns = 1 << plan.chunk_bits;
+    plan.row_pitch = columns_first ? columns | 8 : 1;
+    plan.column_pitch = columns_first ? 1 : plan.rows + 4;
+    plan.split_pitch = columns_first ? plan.rows * plan.row_pitch : columns * plan.column_pitch;
+    plan.stage_bytes = round_up(
+        most(filled, (plan.split_pitch << plan.split_bits) * int{sizeof(float)}), kStageAlignment);
+    plan.turned_offset = buffers * plan.stage_bytes,
+    plan.arrivals_offset = plan.turned_offset + turned;
+    plan.grid.shared_bytes = plan.arrivals_offset + kArrivalsBytes;
+    if (plan.arrivals_offset <= memory) return true;
+  }
+  return false;
+}
+
+}  // namespace jax_ops::dense

@@ -1,0 +1,101 @@
+// A product's weights as a stage holds them: panels whose reduction index is channels within taps.
+#pragma once
+
+#include "ops/dense/stage.cuh"
+
+namespace jax_ops::dense {
+
+struct Column {
+  int out, phase;
+
+  JAX_OPS_DEVICE Column(const Product& p, const ProductPlan& plan, int column) {
+    const auto [outer, inner] = plan.inner_columns.divide(column);
+    out = p.y.channels_last() ? inner : outer, phase = p.y.channels_last() ? outer : inner;
+  }
+
+  JAX_OPS_DEVICE bool exists(const Product& p) const {
+    return out < int(p.outs) && phase < int(p.phases);
+  }
+};
+
+// The weight of a column at a stage's reduction index `term`. One set's weights count in 32 bits.
+struct Weight {
+  int index;
+  bool exists;
+
+  JAX_OPS_DEVICE Weight(const Product& p, const ProductPlan& plan, const Corner& at, Column column,
+                        int term) {
+    const auto [outer, inner] = plan.terms.divide(plan.unfolded ? at.channel + term : term);
+    const int channel = plan.unfolded ? outer : at.channel + inner,
+              tap = plan.unfolded ? inner : at.tap + outer;
+    index = column.out * int(p.at.out) + column.phase + channel * int(p.at.channel) +
+            tap * int(p.at.tap);
+    exists = column.exists(p) && channel < int(p.channels) && tap < int(p.taps);
+  }
+
+  static JAX_OPS_DEVICE int64_t origin(const Product& p, const Corner& at) {
+    return at.group * p.weight.group_stride + at.set * p.at.set + p.at.origin;
+  }
+};
+
+// Straight from the weights, for a block that needs too few to pay for packing them.
+template <typename T, int N>
+JAX_OPS_DEVICE void copy_weights(const Product& p, const ProductPlan& plan, const Corner& at,
+                                 int first_column, char* to) {
+  const T* from = static_cast<const T*>(p.weight.data) + Weight::origin(p, at);
+  const auto piece = [&](int column, int term) {
+    const Weight weight(p, plan, at, Column(p, plan, first_column + column), term);
+    return Piece{to + device::panel_offset(N, column, term * sizeof(T)), from + weight.index,
+                 weight.exists};
+  };
+  if (plan.weights.piece_bytes == kVectorBytes) {
+    copy_pieces<kVectorBytes>(plan.weights,
+                              [&](int column, int i) { return piece(column, i * kVectorOf<T>); });
+  } else if constexpr (!kIsHalf<T>) {
+    if (plan.columns_adjacent)
+      return copy_pieces<4>(plan.weights,
+                            [&](int term, int column) { return piece(column, term); });
+    copy_pieces<4>(plan.weights, piece);
+  }
+}
+
+// Lays out every stage of every tile of columns, one vector a thread.
+template <typename T>
+struct PackWeights {
+  static constexpr int kThreads = 256, kMinBlocks = 4, kVector = kVectorOf<T>;
+
+  Product p;
+  ProductPlan plan;
+  SmallDivider columns, vectors;
+  char* packed;
+
+  JAX_OPS_DEVICE void operator()() const {
+    const int index = device::block_index() * kThreads + device::thread_index();
+    if (index >= plan.packed_bytes / kVectorBytes) return;
+    const auto [columns_before, vector] = vectors.divide(index);
+    const auto [stages_before, column] = columns.divide(columns_before);
+    const auto [channel_tiles_before, tap_tile] = plan.tap_tiles.divide(stages_before);
+    const auto [column_tiles_before, channel_tile] =
+        plan.channel_tiles.divide(channel_tiles_before);
+    const auto [sets_before, column_tile] = plan.column_tiles.divide(column_tiles_before);
+    const auto [group, set] = plan.sets.divide(sets_before);
+    const Corner at{group, 0, set, channel_tile * plan.input.channels, tap_tile * plan.input.taps,
+                    0};
+    const Column mine(p, plan, column_tile * columns.divisor() + column);
+    float values[kVector];
+    JAX_OPS_UNROLL
+    for (int e = 0; e < kVector; ++e) {
+      const Weight weight(p, plan, at, mine, vector * kVector + e);
+      const float value = load_as<float>(p.weight.data, p.weight.type,
+                                         weight.exists ? Weight::origin(p, at) + weight.index : 0);
+      values[e] = !weight.exists ? 0
+                  : kIsHalf<T>   ? value
+                                 : device::as_float(device::round_tf32(device::as_bits(value)));
+    }
+    char* to = packed + stages_before * plan.columns_bytes +
+               device::panel_offset(columns.divisor(), column, vector * kVectorBytes);
+    Pack<T, kVector>::of(values).store(reinterpret_cast<T*>(to));
+  }
+};
+
+}  // namespace jax_ops::dense
