@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 import jax
 from jax.extend.core import JaxprEqn, jaxprs_in_params
 
-from jax_ops._core import extension
 from jax_ops._core.autodiff import PLAIN_PREFIX
 from jax_ops._core.dispatch import kernel_p
+from jax_ops._core.lowering import choose_path
 from jax_ops._drop_in import modules, patterns, rewrite, translate
 
 _MAX_SHAPES = 5  # a split may have thousands
@@ -40,19 +40,11 @@ def _types(atoms: Sequence[Any]) -> str:
 
 
 def _kernel_path(eqn: JaxprEqn) -> tuple[str, str]:
-    """Follows `lowering._choose_target`."""
     call = eqn.params["call"]
-    kernel, strict = call.kernel, call.implementation == "cuda"
-    structs = call.structs([atom.aval for atom in eqn.invars])
-    if reason := kernel.obstacle(*structs) or (not strict and kernel.preference(*structs)):
-        return "XLA", reason
-    reason = extension.cuda_obstacle()
-    results: list[Any] = [var.aval for var in eqn.outvars]
-    sizes = [size for aval in results for size in aval.shape]
-    if results[0].sharding.mesh.manual_axes and any(map(jax.export.is_symbolic_dim, sizes)):
-        reason = "its shape is symbolic inside shard_map"
-    if reason:
-        return "error" if strict else "XLA", reason
+    operands, results = ([atom.aval for atom in side] for side in (eqn.invars, eqn.outvars))
+    path, strict = choose_path(call, operands, results, "cuda"), call.implementation == "cuda"
+    if path.reason:
+        return "error" if path.blocked and strict else "XLA", path.reason
     return "kernel", 'implementation="cuda"' if strict else "the default on CUDA"
 
 

@@ -4,7 +4,7 @@ import functools
 import math
 import warnings
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -32,32 +32,33 @@ def _is_symbolic(avals: Sequence[Any]) -> bool:
     return any(not isinstance(size, int) for aval in avals for size in aval.shape)
 
 
-def _choose_target(ctx: Any, call: Call, platform: str) -> str | None:
+class Path(NamedTuple):
+    """The custom call to make, or None for plain JAX and, if there is one to give, the reason."""
+
+    target: str | None
+    reason: str | None = None
+    blocked: bool = False  # a kernel was due: an error under "cuda", and a warning under "auto"
+
+
+def choose_path(call: Call, operands: Sequence[Any], results: Sequence[Any], platform: str) -> Path:
+    """Takes abstract values. `explain` reports this same decision."""
     kernel, strict = call.kernel, call.implementation == "cuda"
-    structs = call.structs(ctx.avals_in)
-    if kernel.obstacle(*structs):
-        return None
+    structs = call.structs(operands)
+    if reason := kernel.obstacle(*structs):
+        return Path(None, reason)
     target: str | None = kernel.target
     obstacle = None
     if platform == "cuda":
-        if not strict and kernel.preference(*structs):
-            return None
+        if not strict and (reason := kernel.preference(*structs)):
+            return Path(None, reason)
         obstacle = extension.cuda_obstacle()
     elif not strict:
         target = kernel.host_target() if platform == "cpu" else None
     elif not (platform == "cpu" and extension.is_emulated(kernel.target)):
         obstacle = f"the program is being lowered for {platform}"
-    if target and ctx.avals_in[0].sharding.mesh.manual_axes and _is_symbolic(ctx.avals_out):
+    if target and operands[0].sharding.mesh.manual_axes and _is_symbolic(results):
         obstacle = "JAX cannot give a custom call a symbolic shape inside shard_map"
-    if obstacle is None:
-        return target
-    if strict:
-        raise ValueError(
-            f'{kernel.operator}: implementation="cuda" cannot be used: {obstacle}. '
-            'Pass implementation="auto" to fall back to plain JAX.'
-        )
-    _warn_once(obstacle)
-    return None
+    return Path(None, obstacle, blocked=True) if obstacle else Path(target)
 
 
 def _auto_devices(ctx: Any) -> int:
@@ -110,7 +111,14 @@ def _custom_call(ctx: Any, operands: Arrays, call: Call, target: str) -> Arrays:
 
 
 def lower(ctx: Any, *operands: Any, call: Call, platform: str, bind: sharding.Execute) -> Arrays:
-    target = _choose_target(ctx, call, platform)
+    target, reason, blocked = choose_path(call, ctx.avals_in, ctx.avals_out, platform)
+    if blocked and call.implementation == "cuda":
+        raise ValueError(
+            f'{call.kernel.operator}: implementation="cuda" cannot be used: {reason}. '
+            'Pass implementation="auto" to fall back to plain JAX.'
+        )
+    if blocked:
+        _warn_once(reason)
     if target is None:
         return mlir.lower_fun(call.plain)(ctx, *operands)
     devices = _auto_devices(ctx)
