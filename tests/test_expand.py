@@ -113,3 +113,8 @@ def test_custom_calls():
 def test_errors(x, target, error, message):
     with pytest.raises(error, match=f"expand_as: .*{message}"):
         jax_ops.expand_as(x, target)
+
+
+def test_the_gradient_of_a_python_scalar_without_jit(implementation):
+    with jax.disable_jit():
+        assert jax.grad(lambda x: jax_ops.expand_as(x, (), implementation=implementation))(2.0) == 1

@@ -50,7 +50,8 @@ def _forward(kernel: Kernel, implementation: Implementation, *primals: Any) -> t
     # A jaxpr that is differentiated for different operands in turn keeps only the latest structure
     # of its residuals. So the structure ignores which are perturbed, and a shape says it instead.
     perturbed = jnp.zeros((0, *(int(x is not None and x.perturbed) for x in primals)), bool)
-    operands = [None if x is None else x.value for x in primals]
+    # Under `disable_jit` a Python scalar arrives as it is.
+    operands = [None if x is None else jnp.asarray(x.value) for x in primals]
     avals = tuple(None if x is None else jax.typeof(x) for x in operands)
     inexact = [x is not None and jnp.issubdtype(x.dtype, jnp.inexact) for x in avals]
     run = functools.partial(dispatch.run, implementation=implementation)
