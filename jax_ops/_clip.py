@@ -20,6 +20,7 @@ from jax_ops._core.kernel import (
     Kernel,
     Result,
     Run,
+    Shape,
     Signature,
     Struct,
     accumulator,
@@ -51,7 +52,11 @@ class Constants(NamedTuple):
         return attributes
 
 
-def _widened(values: Arrays, shape: tuple[int, ...]) -> list[Any]:
+def _common_shape(*operands: Any) -> Shape:
+    return jnp.broadcast_shapes(*(operand.shape for operand in present(operands)))
+
+
+def _widened(values: Arrays, shape: Shape) -> list[Any]:
     """Floats are widened before they are broadcast, so that their gradients are summed wide."""
 
     def widen(x: Any) -> jax.Array:
@@ -71,11 +76,10 @@ class Clip(Kernel):
 
     def signature(self, x: Struct, low: Struct | None, high: Struct | None) -> Signature:
         axes = tuple(range(len(x.shape)))
-        shape = jnp.broadcast_shapes(*(operand.shape for operand in present([x, low, high])))
-        return Signature([axes] * 3, [Result(shape, x.dtype, axes)])
+        return Signature([axes] * 3, [Result(_common_shape(x, low, high), x.dtype, axes)])
 
     def plain(self, x: jax.Array, low: Any, high: Any) -> Arrays:
-        shape = jnp.broadcast_shapes(*(operand.shape for operand in present([x, low, high])))
+        shape = _common_shape(x, low, high)
         y, low, high = _widened([x, *self.constants.bounds(x.dtype, low, high)], shape)
         y = y if low is None else lax.max(y, low)
         return [y if high is None else lax.min(y, high)]

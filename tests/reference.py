@@ -61,7 +61,7 @@ def conv1d(
     """The output, and a function from its cotangent to (dx, dw, db)."""
     turn = (lambda a: a.swapaxes(1, 2)) if data_format == "NLC" else (lambda a: a)
     x, w = turn(wide(x)), wide(w)
-    (batch, channels, length), (outs, per_group, width) = x.shape, w.shape
+    (batch, _, length), (outs, per_group, width) = x.shape, w.shape
     count, links = _links(length, width, stride, padding, dilation, padding_mode)
     xg = x.reshape(batch, groups, per_group, length)
     wg = w.reshape(groups, outs // groups, per_group, width)

@@ -10,6 +10,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from jax_ops._conv.arguments import MAX_STEP
 from jax_ops._conv.conv1d import conv1d
+from jax_ops._conv.transpose import conv_transpose1d
 from jax_ops._core.arguments import FLOATS
 from jax_ops._core.kernel import Implementation
 
@@ -98,8 +99,6 @@ class Convolution(NamedTuple):
         if self.spread == 1:
             y = conv1d(x, weight, bias, stride=self.stride, padding=self.padding, **options)
         else:
-            from jax_ops._conv.transpose import conv_transpose1d
-
             reach = (weight.shape[2] - 1) * self.dilation
             trimmed = [reach - side for side in self.padding]
             weight = _for_transpose(weight, self.groups)
