@@ -75,6 +75,14 @@ def _depthwise(data_format, **options):
     return call
 
 
+def _dense(x, w, b, **kw):
+    return jax_ops.conv1d(x, w, b, groups=2, dilation=2, padding=2, activation="silu", precision="highest", **kw)
+
+
+def _transposed(groups):
+    return lambda *xs, **kw: jax_ops.conv_transpose1d(*xs, stride=2, padding=1, groups=groups, precision="highest", **kw)
+
+
 def _packed(x, w, state, ids, ends, **kw):
     return jax_ops.causal_conv1d(
         x,
@@ -130,4 +138,7 @@ OPERATORS = [
         "packed", _packed, ((8, 6, 4), (4, 3), (8, 2, 4)), "b.c c. b.c b. b", (segment_ids, lengths)
     ),
     Operator("step", _step, ((8, 4, 1), (4, 3), (8, 4, 2)), "bc. c. bc."),
+    Operator("dense", _dense, ((8, 4, 7), (8, 2, 3), (8,)), "b.. ... ."),
+    Operator("dense-transposed", _transposed(1), ((8, 4, 3), (4, 2, 3), (2,)), "b.. ... ."),
+    Operator("depthwise-transposed", _transposed(4), ((8, 4, 3), (4, 1, 3), (4,)), "bc. c.. c"),
 ]

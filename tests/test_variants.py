@@ -12,6 +12,17 @@ from tests.support import BF16, F16, F32, F64, FLOATS
 INTEGERS = [np.dtype(f"{sign}int{bits}") for sign in ("", "u") for bits in (8, 16, 32, 64)]
 # Rows, ragged rows, columns and scalar columns; the last two are split between blocks.
 SUMS = [((3, 1), (2, 3, 64)), ((5, 1), (5, 4099)), ((1, 16), (2500, 16)), ((1, 7), (1501, 7))]
+# (batch, channels, length, width, outs, format) for which the plans pick each tile of columns.
+TILED = []
+
+
+def dense_cases():
+    case = functools.partial(functools.partial, checks.conv1d, groups=1, padding=(1, 1))
+    for dtype in (F16, BF16, F32):
+        for *shape, outs, data_format in TILED:
+            yield case(*shape, outs=outs, dtype=dtype, data_format=data_format)
+    for outs in (16, 32, 48, 64):
+        yield case(8, 2, 540, 2, outs=outs)
 
 
 def cases():
@@ -42,13 +53,19 @@ def cases():
                 activation="silu",
                 data_format=data_format,
             )
-        yield case(checks.causal_conv1d, 2, 5, 1, 4, dtype=dtype)
+        yield case(checks.causal_conv1d, 6, 5, 1, 4, dtype=dtype)
+        yield case(checks.expand_as, (5, 1), (5, 64), dtype)
+        yield case(checks.conv_transpose1d, 2, 3, 9, 1, outs=2, groups=1, stride=2, dtype=dtype)
+        yield case(checks.conv1d, 1, 2, 30000, 2, outs=2, groups=1, stride=14000, dtype=dtype, precision="highest")
     for dtype in (F16, BF16):
         yield case(checks.dropout, (3, 101), dtype=dtype, residual_dtype=F32)
     for dtype in (F16, BF16, F32):
         conv = case(checks.conv1d, dtype=dtype, activation="silu")
         for channels, width in [(12, 4), (6, 9), (5, 7), (6, 15), (5, 31)]:
             yield case(conv, 3, channels, 301, width, padding=(width // 2, 1), data_format="NLC")
+        for width in (7, 15, 31):
+            yield case(checks.conv1d, 3, 6, 301, width, padding=(width // 2, 1), data_format="NLC", dtype=dtype)
+        yield case(conv, 3, 6, 301, 31, padding=(15, 15), data_format="NLC")
         for padding in [(3, 0), (3, 3), (7, 7), (15, 15)]:
             for length in (701, 704):
                 yield case(conv, 3, 2, length, sum(padding) + 1, padding=padding)
@@ -67,6 +84,7 @@ def cases():
                 segments=True,
                 data_format=data_format,
             )
+    yield from dense_cases()
     for parts in (3, 70):
         yield case(checks.split, (9, 4 * parts), parts, 1)
         for dtype in (np.dtype(np.uint8), BF16, F32, F64):

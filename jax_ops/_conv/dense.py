@@ -127,7 +127,7 @@ class Dense(_Dense):
         y, before = run(
             dataclasses.replace(self, saves=self.activation.name is not None), *operands
         )
-        return [y, None], (x if wanted[1] else None, weight if wanted[0] else None, before)
+        return [y, None], (x, weight, before)
 
     def backward(self, run: Run, saved: Arrays, cotangents: Arrays, wanted: Arrays) -> Arrays:
         (x, weight, before), dy = saved, cotangents[0]

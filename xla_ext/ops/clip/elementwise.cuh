@@ -8,7 +8,7 @@ namespace jax_ops::clip {
 // Runs a Source (ops/reduce/launch.cuh) over every element, for the arrays that it writes.
 template <typename Source>
 struct Elementwise {
-  static constexpr int kThreads = clip::kThreads, kMinBlocks = 4;
+  static constexpr int kThreads = clip::kThreads, kMinBlocks = Source::kResident;
   using T = typename Source::Element;
   static constexpr int kVector = kVectorOf<T>;
 

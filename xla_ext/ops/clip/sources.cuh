@@ -44,6 +44,7 @@ struct Bounds {
 template <typename T>
 struct Forward {
   using Element = T;
+  static constexpr int kResident = sizeof(T) == 1 ? 4 : 8;  // blocks of an elementwise kernel
 
   template <int N>
   struct Loaded {
@@ -74,7 +75,7 @@ template <typename T>
 struct Backward {
   using Element = T;
   using V = Value<T>;
-  static constexpr int kSums = 2, kStreams = 2;
+  static constexpr int kSums = 2, kStreams = 2, kResident = 6;
 
   template <int N>
   struct Loaded {

@@ -10,7 +10,7 @@ namespace jax_ops::dense {
 // stay in registers until the block has seen all of its windows.
 template <typename T, int kShape>
 struct TensorCorrelation {
-  static constexpr int kThreads = kMaxTeams * kTeamThreads, kMinBlocks = 1;
+  static constexpr int kThreads = kShapes[kShape].resident() * kTeamThreads, kMinBlocks = 1;
   using Me = Member<T, kShape>;
   using Rows = typename Me::Rows;
   static constexpr int N = Me::N, kTiles = Me::kTiles, kVector = kVectorOf<T>;
@@ -83,21 +83,14 @@ struct TensorCorrelation {
            (tap < input.taps ? tap * input.tap_bytes + channel * input.channel_bytes : 0);
   }
 
-  // dy is zero past its end, but x need not be finite there.
-  static JAX_OPS_DEVICE void mask(int left, Rows& rows) {
-    JAX_OPS_UNROLL
-    for (int i = 0; i < 4 * kTiles; ++i) {
-      const int count = left - i / 2 % 2 * kVector;
-      rows[i / 4][i % 4] &= count >= Me::kPerWord ? ~0u : count > 0 ? 0xffffu : 0;
-    }
-  }
-
   JAX_OPS_DEVICE void multiply(Me& me, const Tile& at, const char* stage) const {
     const int windows = least<int64_t>(c.count - at.window, plan.input.windows),
               pitch = plan.input.window_bytes;
     const char* x = readable_input<T>(plan, stage) +
                     at.template skew<T>(c, plan.input) * plan.input.position_bytes;
-    const Range steps = me.share((windows + Me::kStep - 1) / Me::kStep);
+    const bool busy = (me.first_row & -kTileRows) < plan.input.channels * plan.input.taps;
+    const Range steps = me.share(busy ? (windows + Me::kStep - 1) / Me::kStep : 0);
+    // dy is zero past its end, but x need not be finite there.
     const auto run = [&]<bool kTransposed>(std::bool_constant<kTransposed>, auto read_tile) {
       me.template multiply<kTransposed>(
           steps, stage, dy_lines(),
@@ -107,7 +100,7 @@ struct TensorCorrelation {
               read_tile(me.offsets[tile], x + step * Me::kStep * pitch, rows[tile]);
           },
           [&](int step, Rows& rows) {
-            mask(windows - step * Me::kStep - me.lane % 4 * Me::kPerWord, rows);
+            me.keep_first(windows - step * Me::kStep, rows);
           },
           windows / Me::kStep);
     };

@@ -49,6 +49,7 @@ void read_parameters(Product& p, const Groups& groups, const Buffer& weight, con
 }
 
 void run(const Call& call, const Product& p, const Buffer& workspace) {
+  if (const auto small = plan_small(p, device::shared_limit())) return launch(call.stream, *small);
   const auto plan = plan_product(p, workspace.bytes(), device::shared_limit());
   plan ? launch(call.stream, p, *plan, workspace.data) : launch_general(call.stream, p);
 }
@@ -97,6 +98,7 @@ void handle_weight_gradient(const Call& call) {
     return device::fill_zero(call.stream, dbias.data, dbias.bytes());
   }
   Correlation c{p, p.y, {{reduce::sums_of(dweight), reduce::sums_of(dbias)}}};
+  if (const auto small = plan_small(c, device::shared_limit())) return launch(call.stream, *small);
   const int64_t max_parts =
       reduce::parts_that_fit(workspace.bytes(), dweight.elements() + dbias.elements(), c.type);
   const auto plan = plan_correlation(c, max_parts, device::shared_limit());

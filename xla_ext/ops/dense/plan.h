@@ -1,4 +1,4 @@
-// Both tensor-core kernels multiply rows of x, which they read from shared memory at any offset, by
+// The tiled kernels multiply rows of x, which they read from shared memory at any offset, by
 // columns that need no offset: a product has a row for each window and the weights as columns, and
 // a correlation has a row for each channel and tap and dy as columns.
 #pragma once
@@ -14,10 +14,12 @@ inline constexpr int kTeamThreads = 4 * kWarp, kMaxTeams = 4, kTileRows = 64, kS
 
 struct TeamShape {
   int columns, tiles;
+
+  // Teams with few sums need few registers, so a multiprocessor holds more of them.
+  constexpr int resident() const { return columns * tiles <= 64 ? 6 : kMaxTeams; }
 };
 
-inline constexpr TeamShape kShapes[] = {{8, 2},  {16, 1}, {32, 1}, {32, 2},
-                                        {48, 2}, {64, 2}, {128, 1}};
+inline constexpr TeamShape kShapes[] = {{8, 2}, {32, 1}, {32, 2}, {48, 2}, {64, 2}, {128, 1}};
 
 // A rectangle that a block copies to shared memory in pieces of 2, 4 or 16 bytes.
 struct CopyPlan {
@@ -70,6 +72,8 @@ inline constexpr int kColumnTableBytes = 128 * (16 + 4);
 // An item is one tile of the result. Blocks take items in turn, and the pipeline runs across them.
 struct ProductPlan : BlockPlan {
   bool unfolded;  // each tap is staged as a channel of its own, so few channels still fill a step
+  bool overlaid;  // likewise, but those channels overlap in one line of x
+  int channels, taps;  // of a stage's reduction index
   int items, table_offset;
   int packed_bytes;  // the weights are first laid out stage by stage in the workspace, unless 0
   CopyPlan weights;  // otherwise
@@ -87,6 +91,41 @@ struct CorrelationPlan : BlockPlan {
   SmallDivider groups, channels, taps;
 };
 
+// Index i of an axis, as (outer, inner), lies at an offset, and at position inner * step + origin.
+struct Axis {
+  SmallDivider inner;
+  int count, outer_stride, inner_stride, step, origin;
+};
+
+// An element lies at the sum of its axes' offsets, and exists if their positions add up to one
+// in [0, length).
+struct Matrix {
+  void* data;
+  int64_t group_stride, set_stride, origin;
+  Axis lines, terms;
+  int length;
+  bool terms_adjacent;  // in memory, rather than lines
+};
+
+inline constexpr int kSmallThreads = kMaxTeams * kTeamThreads, kSmallColumns = 16, kSmallShapes = 4;
+inline constexpr int kPanelTerms = device::kPanelLineBytes / sizeof(float);
+
+// Each result is a line of `rows` times a line of `columns`, and the results' terms are the columns.
+struct SmallPlan {
+  device::Grid grid;
+  int shape, panels, outs;
+  SmallDivider column_tiles, row_tiles, sets;
+  Matrix rows, columns, results;
+  Type type;  // of the results
+  Operand bias;
+  Activation activation;
+  void* before;
+  reduce::Sums column_sums;
+};
+
+std::optional<SmallPlan> plan_small(const Product&, int shared_bytes);
+std::optional<SmallPlan> plan_small(const Correlation&, int shared_bytes);
+
 // Each is empty where only the general kernel will do.
 std::optional<ProductPlan> plan_product(const Product&, int64_t workspace_bytes, int shared_bytes);
 std::optional<CorrelationPlan> plan_correlation(const Correlation&, int64_t max_parts,
@@ -101,6 +140,7 @@ int64_t correlation_workspace_bytes(int64_t windows, int64_t sums, bool f64);
 
 void launch(device::Stream, const Product&, const ProductPlan&, void* workspace);
 void launch(device::Stream, const Correlation&, const CorrelationPlan&);
+void launch(device::Stream, const SmallPlan&);
 void launch_general(device::Stream, const Product&);
 void launch_general(device::Stream, const Correlation&, int64_t parts);
 

@@ -4,6 +4,7 @@ namespace jax_ops::dense {
 namespace {
 
 constexpr int64_t kCorrelationDepth = 2;
+constexpr int64_t kMostBlocks = 3;  // of a multiprocessor
 constexpr int64_t kMostWindows = 512;
 // A part of the sums covers at least this many windows.
 constexpr int64_t kSmallestPart = 32;
@@ -41,7 +42,8 @@ std::optional<Candidate> try_choice(const Correlation& c, Choice choice, int64_t
     return is_transposed(c) ? panel_bytes(windows, 2 * shape.columns)
                             : panel_bytes(shape.columns, windows * c.element_bytes);
   };
-  const int64_t memory = block_bytes(choice.teams, shared_bytes),
+  const int blocks = least<int64_t>(shape.resident() / choice.teams, kMostBlocks);
+  const int64_t memory = block_bytes(blocks, shared_bytes),
                 longest = is_transposed(c) ? device::Boxes::kMaxLines : kMostWindows;
   const int64_t limit =
       step * largest(least(ceil_div(c.count, step), longest / step), [&](int64_t steps) {
@@ -65,7 +67,7 @@ std::optional<Candidate> try_choice(const Correlation& c, Choice choice, int64_t
   const int64_t tiles = c.groups * c.sets * column_tiles * channel_tiles * tap_tiles,
                 items = c.batch * window_tiles;
   if (tiles > kMaxCount || items > kMaxCount) return {};
-  const int64_t resident = kNominalMultiprocessors * (kMaxTeams / choice.teams);
+  const int64_t resident = kNominalMultiprocessors * blocks;
   const int64_t parts = ceil_div(items, ceil_div(items, clamped(resident / tiles, 1, max_parts)));
   plan.items = items, plan.parts = parts;
   plan.column_tiles = SmallDivider(column_tiles), plan.window_tiles = SmallDivider(window_tiles);
@@ -78,7 +80,7 @@ std::optional<Candidate> try_choice(const Correlation& c, Choice choice, int64_t
       steps * most(busy * choice.teams, busy + 50) + copied / 40.0 + 100 * choice.teams;
   const double block = ceil_div(items, parts) * stage + plan.rows * shape.columns / 4.0;
   const double finish = parts > 1 ? 3000 + parts * (c.sums.of[0].count / 400.0) : 0;
-  return Candidate{plan, ceil_div(tiles * parts, kNominalMultiprocessors) * block + finish};
+  return Candidate{plan, ceil_div(tiles * parts, kNominalMultiprocessors) * block * overlap(least<int64_t>(blocks, ceil_div(tiles * parts, kNominalMultiprocessors))) + finish};
 }
 
 }  // namespace

@@ -4,14 +4,13 @@ namespace jax_ops::dense {
 namespace {
 
 constexpr int64_t kProductDepth = 2;
-constexpr int64_t kProductTeams = 2;
 // With channels last, a stage takes this much of each position before it takes more taps.
 constexpr int64_t kPositionBytes = 64;
 // A kernel that packs the weights pays once a block would gather this many.
 constexpr int64_t kGatheredWeights = 20000;
 
 struct Choice {
-  int shape, teams, split_bits;
+  int shape, teams, split_bits, blocks;  // of a multiprocessor
 
   int rows() const { return kTileRows * kShapes[shape].tiles * teams >> split_bits; }
 };
@@ -32,21 +31,18 @@ double cost_of(const Product& p, Choice choice) {
                       copied / 40 + choice.rows() * shape.columns / 16.0 + 100 * choice.teams;
   const bool too_long = !p.x.channels_last() && p.channels > 1 &&
                         rows * p.stride * p.element_bytes > device::Boxes::kMaxLineBytes * 7 / 8;
-  return ceil_div(items_of(p, choice), kNominalMultiprocessors) * item * (too_long ? 1.5 : 1);
+  return ceil_div(items_of(p, choice), kNominalMultiprocessors) * item * overlap(choice.blocks) * (too_long ? 1.5 : 1);
 }
 
 Choice choose(const Product& p) {
   Choice best{};
   double lowest = 0;
   for (int shape = 0; shape < int{std::size(kShapes)}; ++shape) {
-    for (int rows_bits = 0; rows_bits < 3; ++rows_bits) {
-      // Where every block has a multiprocessor to itself, the spare teams split its steps.
-      Choice choice{shape, kMaxTeams, 2 - rows_bits};
-      if (items_of(p, choice) > kNominalMultiprocessors) {
-        if (1 << rows_bits > kProductTeams) continue;
-        choice = {shape, int(kProductTeams), ceil_log2(kProductTeams) - rows_bits};
-      }
-      const double cost = cost_of(p, choice);
+    const int blocks = kShapes[shape].resident() / 2;
+    for (const Choice choice : {Choice{shape, 4, 0, 1}, {shape, 4, 1, 1}, {shape, 4, 2, 1}, {shape, 2, 0, blocks}, {shape, 2, 1, blocks}}) {
+      // Teams split the steps of four only where each block has a multiprocessor to itself.
+      if (items_of(p, choice) > kNominalMultiprocessors ? choice.teams == 4 && choice.split_bits : choice.teams != 4) continue;
+const double cost = cost_of(p, choice);
       if (lowest == 0 || cost < lowest) best = choice, lowest = cost;
     }
   }
@@ -92,12 +88,27 @@ bool plan_stage(ProductPlan& plan, const Windows& w, bool columns_first, int buf
     break;
   }
   plan.input = input(channels, taps).plan(w, plan.grid.threads);
+  plan.channels = channels, plan.taps = taps;
   plan.columns_bytes = panel_bytes(columns, channels * taps * w.element_bytes);
   plan.channel_tiles = SmallDivider(ceil_div(w.channels, channels));
   plan.tap_tiles = SmallDivider(ceil_div(w.taps, taps));
   plan.stages = SmallDivider(plan.channel_tiles.divisor() * plan.tap_tiles.divisor());
   plan.steps_of_tap = SmallDivider(channels / step);
   return plan_memory(plan, input(channels, taps), columns_first, buffers, memory);
+}
+
+// One channel's taps are one stage, padded to whole steps.
+bool plan_overlaid(ProductPlan& plan, const Windows& w, bool columns_first, int buffers, int64_t memory) {
+  const int64_t step = kStepBytes / w.element_bytes, taps = round_up(w.taps, step);
+  const InputSize input(w, 1, taps, least<int64_t>(plan.rows, w.count), false);
+  const int64_t columns_bytes = panel_bytes(kShapes[plan.shape].columns, taps * w.element_bytes);
+  if (w.channels != 1 || w.x.channels_last() || input.segments > 1 || !stages_fit(input, columns_bytes, buffers, memory)) return false;
+  plan.input = input.plan(w, plan.grid.threads);
+  plan.input.channel_bytes = plan.input.tap_bytes;
+  plan.channels = taps, plan.taps = 1, plan.columns_bytes = columns_bytes;
+  plan.channel_tiles = plan.tap_tiles = plan.stages = SmallDivider(1);
+  plan.steps_of_tap = SmallDivider(taps / step);
+  return plan_memory(plan, input, columns_first, buffers, memory);
 }
 
 bool plan_weights(ProductPlan& plan, const Product& p, int64_t workspace_bytes) {
@@ -108,7 +119,7 @@ bool plan_weights(ProductPlan& plan, const Product& p, int64_t workspace_bytes) 
                         ? kVectorBytes
                         : p.element_bytes;
   const int columns = kShapes[plan.shape].columns,
-            pieces = plan.input.channels * plan.input.taps * p.element_bytes / piece;
+            pieces = plan.channels * plan.taps * p.element_bytes / piece;
   plan.columns_adjacent = piece != kVectorBytes && p.at.out < p.at.channel;
   plan.weights = plan.columns_adjacent ? plan_copy(piece, pieces, columns, plan.grid.threads)
                                        : plan_copy(piece, columns, pieces, plan.grid.threads);
@@ -148,13 +159,15 @@ std::optional<ProductPlan> plan_product(const Product& p, int64_t workspace_byte
   ProductPlan plan{};
   plan.shape = choice.shape, plan.split_bits = choice.split_bits, plan.rows = choice.rows();
   plan.items = items;
-  plan.grid.blocks = least<int64_t>(items, kNominalMultiprocessors * kMaxTeams / choice.teams);
+  plan.grid.blocks = least<int64_t>(items, kNominalMultiprocessors * choice.blocks);
   plan.grid.threads = choice.teams * kTeamThreads;
 
-  const int64_t memory = block_bytes(choice.teams, shared_bytes) - kColumnTableBytes;
+  const int64_t memory = block_bytes(choice.blocks, shared_bytes) - kColumnTableBytes;
   const bool columns_first = p.y.channels_last() || p.phases % 4 == 0;
   const auto plan_depth = [&](int buffers) {
     plan.depth = most(buffers, 2);
+    plan.unfolded = plan.overlaid = plan_overlaid(plan, p, columns_first, buffers, memory);
+    if (plan.overlaid) return true;
     plan.unfolded = 2 * p.channels * p.element_bytes <= kStepBytes && p.taps > 1;
     if (!plan.unfolded && plan_stage(plan, p, columns_first, buffers, memory)) return true;
     plan.unfolded = true;
@@ -168,7 +181,7 @@ std::optional<ProductPlan> plan_product(const Product& p, int64_t workspace_byte
   plan.window_tiles = SmallDivider(ceil_div(p.count, plan.rows));
   plan.sets = SmallDivider(p.sets), plan.batch = SmallDivider(p.batch),
   plan.blocks = SmallDivider(plan.grid.blocks);
-  plan.terms = SmallDivider(plan.unfolded ? p.taps : plan.input.channels);
+  plan.terms = SmallDivider(plan.unfolded ? p.taps : plan.channels);
   plan_results(plan, p);
   if (!plan_weights(plan, p, workspace_bytes)) return {};
   return plan;

@@ -7,7 +7,7 @@ namespace jax_ops::dense {
 // A stage holds each position of x once, and every tap reads it again at its own offset.
 template <typename T, int kShape>
 struct TensorProduct {
-  static constexpr int kThreads = kMaxTeams * kTeamThreads, kMinBlocks = 1;
+  static constexpr int kThreads = kShapes[kShape].resident() * kTeamThreads, kMinBlocks = 1;
   using Me = Member<T, kShape>;
   static constexpr int N = Me::N, kTiles = Me::kTiles;
 
@@ -30,7 +30,7 @@ struct TensorProduct {
     const auto [window_tiles_before, set] = plan.sets.divide(sets_before);
     const auto [rows_before, window_tile] = plan.window_tiles.divide(window_tiles_before);
     const auto [group, row] = plan.batch.divide(rows_before);
-    return {{group, row, set, channel_tile * plan.input.channels, tap_tile * plan.input.taps,
+    return {{group, row, set, channel_tile * plan.channels, tap_tile * plan.taps,
              int64_t{window_tile} * plan.rows},
             column_tile,
             index};
@@ -75,21 +75,20 @@ struct TensorProduct {
     }
     if (plan.input.boxes.count) return;
     char* to = stage + plan.columns_bytes;
-    plan.unfolded ? copy_unfolded(at, to) : copy_input<T>(p, plan.input, at, to);
+    plan.unfolded && !plan.overlaid ? copy_unfolded(at, to) : copy_input<T>(p, plan.input, at, to);
   }
 
-  JAX_OPS_DEVICE void multiply(Me& me, const Corner& at, const char* stage) const {
+  JAX_OPS_DEVICE void multiply(Me& me, const Corner& at, bool busy, const char* stage) const {
     const InputPlan& input = plan.input;
     const char* x = readable_input<T>(plan, stage);
-    const int taps = plan.unfolded ? 1 : least(input.taps, int(p.taps) - at.tap),
-              per_tap = plan.steps_of_tap.divisor();
-    const Range steps = me.share(taps * per_tap);
+    const int taps = least(plan.taps, int(p.taps) - at.tap), per_tap = plan.steps_of_tap.divisor();
+    const Range steps = me.share(busy ? taps * per_tap : 0);
     const auto [first_tap, first_step] = plan.steps_of_tap.divide(steps.first);
     const int pitch = input.channel_bytes, next_tap = input.tap_bytes - per_tap * Me::kStep * pitch;
     int offset = at.skew<T>(p, input) * input.position_bytes + first_tap * input.tap_bytes +
                  first_step * Me::kStep * pitch,
         left = per_tap - first_step;
-    const auto run = [&](auto read_tile) {
+    const auto run = [&](auto read_tile, auto trim, int whole) {
       me.template multiply<false>(
           steps, stage, N,
           [&](int, typename Me::Rows& rows) {
@@ -99,27 +98,28 @@ struct TensorProduct {
             offset += Me::kStep * pitch;
             if (--left == 0) left = per_tap, offset += next_tap;
           },
-          [](int, auto&) {}, INT32_MAX);
+          trim, whole);
     };
-    if (kIsHalf<T> || input.channels_last) {
-      run([&](const int (&own)[2], const char* from, uint32_t (&words)[4]) {
-        device::read_matrices<false>(from + own[0], words);
-      });
+    if (reads_matrices()) {
+      run([&](const int (&own)[2], const char* from, uint32_t (&words)[4]) { device::read_matrices<false>(from + own[0], words); }, [](int, auto&) {}, INT32_MAX);
     } else {
-      run([&](const int (&own)[2], const char* from, uint32_t (&words)[4]) {
-        read_elements<T>(from, own, pitch, words);
-      });
+      // Past the last overlaid tap the weights are zero, but x need not be finite.
+      const int terms = plan.overlaid ? int(p.taps) : INT32_MAX;
+      run([&](const int (&own)[2], const char* from, uint32_t (&words)[4]) { read_elements<T>(from, own, pitch, words); },
+          [&](int step, typename Me::Rows& rows) { if (plan.overlaid) me.keep_first(terms - step * Me::kStep, rows); }, terms / Me::kStep);
     }
   }
+
+  JAX_OPS_DEVICE bool reads_matrices() const { return plan.input.channels_last || (kIsHalf<T> && plan.input.turned); }
 
   // Rows past the last window repeat it.
   JAX_OPS_DEVICE int row_offset(const Me& me, int tile, int half) const {
     const InputPlan& input = plan.input;
-    const bool matrices = kIsHalf<T> || input.channels_last;
+    const bool matrices = reads_matrices();
     const int row =
         least(me.row(tile, matrices ? me.lane % 16 : me.lane / 4 + 8 * half), input.windows - 1);
     return row * input.window_bytes +
-           (matrices ? me.lane / 16 * kVectorBytes : me.lane % 4 * input.channel_bytes);
+           (matrices ? me.lane / 16 * kVectorBytes : me.lane % 4 * Me::kPerWord * input.channel_bytes);
   }
 
   JAX_OPS_DEVICE void operator()() const {
@@ -135,6 +135,7 @@ struct TensorProduct {
       const int first_column = item.column_tile * N,
                 columns = least(N, int(p.outs) * int(p.phases) - first_column);
       const float bias = results.fetch_bias(item, first_column);
+      const bool busy = (me.first_row & -kTileRows) < p.count - item.window;
       Corner at = item;
       char* stage;
       int index = 0;
@@ -146,8 +147,8 @@ struct TensorProduct {
               fill_boxes(locate(ahead), to, arrivals);
             },
             [&](int ahead, char* to) { fill_pieces(locate(ahead), to); });
-        at.tap = plan.tap_tiles.divide(index).remainder * plan.input.taps;
-        multiply(me, at, stage);
+        at.tap = plan.tap_tiles.divide(index).remainder * plan.taps;
+        multiply(me, at, busy, stage);
       } while (++index < stages);
       results.prepare(item, first_column, bias);
       float* staged = reinterpret_cast<float*>(stage);

@@ -119,11 +119,10 @@ struct InputSize {
   }
 };
 
-// The shared memory of a block of `teams`, where a multiprocessor runs kMaxTeams.
-inline int64_t block_bytes(int teams, int shared_bytes) {
+// A GPU with little shared memory gives it all to one block.
+inline int64_t block_bytes(int blocks, int shared_bytes) {
   constexpr int kReserved = 1024;
-  const int blocks = shared_bytes > device::kLeastSharedBytes ? kMaxTeams / teams : 1;
-  return (shared_bytes + kReserved) / blocks - kReserved - kArrivalsBytes;
+  return (shared_bytes + kReserved) / (shared_bytes > device::kLeastSharedBytes ? blocks : 1) - kReserved - kArrivalsBytes;
 }
 
 // The size of panels that hold `lines` of `bytes`.
@@ -136,10 +135,11 @@ inline bool stages_fit(const InputSize& input, int64_t columns_bytes, int buffer
          memory;
 }
 
-// The clock cycles for which one step of a team keeps the tensor cores or shared memory busy.
-inline int64_t step_cycles(TeamShape shape) {
-  return shape.tiles * most(shape.columns / 2, shape.columns / 4 + 18);
-}
+// The rough clock cycles that a team's step costs its multiprocessor.
+inline int64_t step_cycles(TeamShape shape) { return shape.tiles * (shape.columns / 2 + 16); }
+
+// Blocks that share a multiprocessor fill each other's waits.
+inline double overlap(int blocks) { return blocks == 1 ? 1 : blocks == 2 ? 0.9 : 0.85; }
 
 // Lays out shared memory, with the widest chunk of sums that a stage can grow to hold.
 inline bool plan_memory(BlockPlan& plan, const InputSize& input, bool columns_first, int buffers,

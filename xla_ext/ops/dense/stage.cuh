@@ -70,7 +70,7 @@ struct Corner {
   // How many elements before that position the lines of x begin.
   template <typename T>
   JAX_OPS_DEVICE int skew(const Windows& w, const InputPlan& plan) const {
-    return plan.channels_last ? 0 : uint32_t(position(w)) & (plan.copy.piece_bytes / sizeof(T) - 1);
+    return plan.channels_last ? 0 : (uint32_t(window) * uint32_t(w.stride) + tap * uint32_t(w.dilation) - uint32_t(w.pad)) & (plan.copy.piece_bytes / sizeof(T) - 1);
   }
 };
 

@@ -58,6 +58,15 @@ struct Member {
     for (int i = 0; i < kTiles * N / 2; ++i) sums[i / (N / 2)][i % (N / 2)] = 0;
   }
 
+  // Zeroes all but a step's first `count` reduction indices.
+  JAX_OPS_DEVICE void keep_first(int count, Rows& rows) const {
+    JAX_OPS_UNROLL
+    for (int i = 0; i < 4 * kTiles; ++i) {
+      const int left = count - lane % 4 * kPerWord - i / 2 % 2 * kVectorOf<T>;
+      rows[i / 4][i % 4] &= left >= kPerWord ? ~0u : left > 0 ? 0xffffu : 0;
+    }
+  }
+
   // The team's own of a stage's `steps`.
   JAX_OPS_DEVICE Range share(int steps) const {
     const int first = split * steps >> plan.split_bits;
@@ -85,7 +94,7 @@ struct Member {
         device::multiply<T, N, kTransposed>(sums, rows, columns, lines, step);
       }
     };
-    run(std::integral_constant < int, kTiles == 1 || N <= 32 ? 4 : 2 > {},
+    run(std::integral_constant < int, kTiles == 1 || N <= 8 ? 4 : 2 > {},
         least(steps.first + steps.count, whole));
     run(std::integral_constant<int, 1>{}, steps.first + steps.count);
   }

@@ -121,14 +121,16 @@ void handle_backward(const Call& call) {
       sums ? reduce::parts_that_fit(workspace.bytes(), sums, conv.type) : INT32_MAX;
   problem.arrays.dx = dx.data;
   problem.arrays.dstate = dstate.data;
-  with_plan(problem, [&]<typename Plan>(const Plan& plan) {
+  const auto run = [&]<typename Plan>(const Plan& plan) {
     const reduce::Partials partials({{reduce::sums_of(dweight), reduce::sums_of(dbias)}},
                                     plan.parts, conv.type, workspace.data,
                                     std::is_same_v<Plan, GeneralPlan>);
     problem.arrays.sums = partials.staged();
     launch_backward(call.stream, conv, plan, problem.arrays);
     partials.finish(call.stream);
-  });
+  };
+  const auto mirror = dx && dweight ? plan_mirrored(conv, problem.request) : std::nullopt;
+  mirror ? run(*mirror) : with_plan(problem, run);
 }
 
 }  // namespace jax_ops::depthwise

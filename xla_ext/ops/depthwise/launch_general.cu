@@ -26,7 +26,7 @@ void launch_step(device::Stream stream, const Convolution& conv, const Arrays& a
   visit_float(conv.type, [&]<typename T>(T) {
     device::launch(stream, {conv.groups * row_tiles * tiles, kStepThreads},
                    Step<T>{conv, SmallDivider(tiles), SmallDivider(row_tiles),
-                           SmallDivider(conv.dilation), static_cast<T*>(next_state), arrays});
+                           SmallDivider(conv.dilation), SmallDivider(conv.pad), static_cast<T*>(next_state), arrays});
   });
 }
 

@@ -7,8 +7,8 @@ namespace jax_ops::depthwise {
 namespace {
 
 // A run is about this many widths, of which it reads one again, unless that leaves the GPU idle.
-constexpr int64_t kForwardRunWidths = 8;
-constexpr int64_t kBackwardRunWidths = 48;
+constexpr int64_t kForwardRunWidths = 6;
+constexpr int64_t kBackwardRunWidths = 64;
 constexpr int64_t kRunSetupSteps = 8;
 constexpr int64_t kWalkLanes = 32;
 // With channels first, the phases of the dilation must fill a sector.
@@ -51,17 +51,14 @@ int64_t count_runs(int64_t steps, int64_t usual, int64_t overhead, int64_t walke
   return best;
 }
 
-}  // namespace
-
-std::optional<WalkPlan> plan_walk(const Convolution& conv, const Request& request) {
+// `scatters` is for the backward walk, which also covers inputs that no window ends on.
+std::optional<WalkPlan> plan_walk(const Convolution& conv, const Request& request, std::span<const WalkShape> shapes, bool scatters) {
   if (!is_plain(conv) || conv.stride != 1) return {};
   if (!conv.channels_last && conv.dilation * conv.element_bytes < kWalkedPhaseBytes) return {};
   // The walk counts positions and channels in 32 bits.
   const int64_t farthest =
       most(conv.length, conv.out_length) + std::abs(conv.pad) + 256 * conv.dilation;
   if (farthest > kMaxInt / 2 || conv.channels > kMaxInt) return {};
-  using Shapes = std::span<const WalkShape>;
-  const Shapes shapes = request.backward ? Shapes(kWalkBackward) : Shapes(kWalkForward);
   const auto shape = std::ranges::find_if(shapes, [&](const WalkShape& s) {
     return s.min_width <= conv.width && conv.width <= s.history + 1 &&
            (conv.channels_last ? conv.channels : 1) % s.channels == 0;
@@ -74,12 +71,11 @@ std::optional<WalkPlan> plan_walk(const Convolution& conv, const Request& reques
   plan.lane_bits = conv.channels_last ? ceil_log2(least(columns, kWalkLanes)) : 0;
   const int64_t lanes = 1 << plan.lane_bits, tiles = ceil_div(columns, lanes);
 
-  // Positions are those of a window's last input. Backward also covers inputs that no window ends
-  // on.
-  const int64_t first = conv.reach() - conv.pad;
-  plan.origin = request.backward ? least<int64_t>(first, 0) : first;
+  // Positions are those of a window's last input.
+const int64_t first = conv.reach() - conv.pad;
+  plan.origin = scatters ? least<int64_t>(first, 0) : first;
   plan.end =
-      request.backward ? most(first + conv.out_length, conv.length) : first + conv.out_length;
+      scatters ? most(first + conv.out_length, conv.length) : first + conv.out_length;
   const int64_t extent = plan.end - plan.origin, steps = ceil_div(extent, conv.dilation);
   const int64_t phases = request.has_state ? conv.dilation : least(conv.dilation, extent);
 
@@ -111,6 +107,21 @@ std::optional<WalkPlan> plan_walk(const Convolution& conv, const Request& reques
   const int floats = most(weights, request.backward ? sums : 0) * shape->channels;
   plan.grid = {conv.groups * blocks * tiles, kWalkThreads, floats * int{sizeof(float)}};
   return plan;
+}
+
+}  // namespace
+
+std::optional<WalkPlan> plan_walk(const Convolution& conv, const Request& request) {
+  if (request.backward) return plan_walk(conv, request, kWalkBackward, true);
+  return plan_walk(conv, request, kWalkForward, false);
+}
+
+std::optional<MirroredPlan> plan_mirrored(const Convolution& conv, const Request& request) {
+  if (conv.activation.kind != Activation::kNone || request.has_state || request.has_taps) return {};
+  // The bias's gradient needs every dy to lie in some window of the mirrored convolution.
+  if (conv.pad > conv.reach() || conv.out_length > conv.pad + conv.length || conv.dilation > conv.length) return {};
+  const auto plan = plan_walk(mirrored(conv), request, kWalkMirrored, false);
+  return plan ? std::optional(MirroredPlan{*plan}) : std::nullopt;
 }
 
 std::optional<SlidePlan> plan_slide(const Convolution& conv, const Request& request) {

@@ -1,7 +1,7 @@
 // Three families of kernel serve the depthwise convolution:
-//   walk     channels last, or widely dilated: a thread keeps a window of a few channels in
-//   registers slide    channels first: the lanes of a warp hold adjacent pieces of one channel
-//   general  anything else: strides, multipliers, wide kernels, f64
+// - walk: channels last, or widely dilated. A thread keeps a few channels' windows in registers.
+// - slide: channels first. The lanes of a warp hold adjacent pieces of one channel.
+// - general: anything else, such as strides, multipliers, wide kernels and f64.
 #pragma once
 
 #include <optional>
@@ -43,6 +43,8 @@ inline constexpr WalkShape kWalkForward[] = {{1, 3, 4, 8, 4},   {1, 8, 2, 8, 4},
 inline constexpr WalkShape kWalkBackward[] = {
     {1, 3, 2, 8, 4}, {1, 8, 2, 8, 3}, {1, 8, 1, 8, 4}, {10, 16, 1, 8, 3}, {18, 32, 1, 8, 2}};
 
+inline constexpr WalkShape kWalkMirrored[] = {{5, 8, 2, 8, 3}, {10, 16, 2, 8, 2}, {18, 32, 1, 16, 2}};
+
 // An item is `run` steps of one dilation phase of one batch row. Each row of a block takes its own.
 struct WalkPlan {
   device::Grid grid;
@@ -58,6 +60,18 @@ struct WalkPlan {
 };
 
 std::optional<WalkPlan> plan_walk(const Convolution& conv, const Request& request);
+
+// The convolution that takes dy to dx, once its taps are reversed.
+inline Convolution mirrored(Convolution conv) {
+  std::swap(conv.length, conv.out_length);
+  conv.pad = conv.reach() - conv.pad;
+  return conv;
+}
+
+// The walk of that convolution, for a backward pass that makes both dx and dweight.
+struct MirroredPlan : WalkPlan {};
+
+std::optional<MirroredPlan> plan_mirrored(const Convolution& conv, const Request& request);
 
 // ---- slide
 
@@ -123,6 +137,7 @@ void launch_forward(device::Stream, const Convolution&, const GeneralPlan&, cons
 void launch_backward(device::Stream, const Convolution&, const WalkPlan&, const Arrays&);
 void launch_backward(device::Stream, const Convolution&, const SlidePlan&, const Arrays&);
 void launch_backward(device::Stream, const Convolution&, const GeneralPlan&, const Arrays&);
+void launch_backward(device::Stream, const Convolution&, const MirroredPlan&, const Arrays&);
 void launch_step(device::Stream, const Convolution&, const Arrays&, void* next_state);
 
 }  // namespace jax_ops::depthwise

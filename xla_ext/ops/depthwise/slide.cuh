@@ -188,17 +188,21 @@ class Slider {
     return device::any_lane(!counts.all_equal(conv.width) && !outputs(slot).empty());
   }
 
-  // Calls visit(place, u) for each place in use, and each u below kCount whose tap counts there.
-  // Places not in use are skipped, not weighted by zero, which would spread a NaN.
-  template <int kCount, typename CountOf, typename Visit>
-  JAX_OPS_DEVICE void each_tap(bool masked, CountOf count_of, Visit visit) const {
+  // Calls visit(place, u) for each place in use, and each u below kCount whose tap counts there by
+  // counts[output_of(place, u)]. Other places are skipped, not weighted by zero, which would spread
+  // a NaN.
+  template <int kCount, int N, typename OutputOf, typename Visit>
+  JAX_OPS_DEVICE void each_tap(bool masked, const Pack<uint8_t, N>& counts, OutputOf output_of, Visit visit) const {
     const auto run = [&]<bool kMasked>(std::bool_constant<kMasked>) {
       JAX_OPS_UNROLL
       for (int place = 0; place < kPlaces; ++place) {
         if (!in_use(place)) continue;
+        // Carries into the top bit of each count that reaches this place.
+        const uint32_t lift = (0x80 - (end_place - place)) * 0x01010101u;
         JAX_OPS_UNROLL
         for (int u = 0; u < kCount; ++u) {
-          if (!kMasked || end_place - place <= int(count_of(place, u))) visit(place, u);
+          const int at = output_of(place, u);
+          if (!kMasked || (counts.words[at / 4] + lift) & 0x80u << at % 4 * 8) visit(place, u);
         }
       }
     };
@@ -210,7 +214,7 @@ class Slider {
     JAX_OPS_UNROLL
     for (int u = 0; u < kOutputs; ++u) sums[u] = bias;
     each_tap<kOutputs>(
-        masked && has_taps(), [&](int, int u) { return counts.bits(u); },
+        masked && has_taps(), counts, [](int, int u) { return u; },
         [&](int place, int u) { sums[u] += weights[place] * window[u * kStride + place]; });
   }
 

@@ -38,7 +38,7 @@ struct SlideBackward {
     for (int i = 0; i < kSpan; ++i) sums[i] = arrays.x.data ? 0 : lane.bias;
     const auto source = [](int place, int i) { return i - place + kLeft + kRight; };
     lane.template each_tap<kSpan>(
-        masked, [&](int place, int i) { return counts.bits(source(place, i) / kStride); },
+        masked, counts, [&](int place, int i) { return source(place, i) / kStride; },
         [&](int place, int i) {
           if (source(place, i) % kStride != 0) return;
           sums[i] += lane.weights[place] * cotangents[source(place, i) / kStride];
@@ -113,7 +113,7 @@ struct SlideBackward {
         for (int u = 0; u < kOutputs; ++u) totals[kPlaces] += cotangents[u];
         if (wants_weights) {
           lane.template each_tap<kOutputs>(
-              masked, [&](int, int u) { return counts.bits(u); },
+              masked, counts, [](int, int u) { return u; },
               [&](int place, int u) {
                 totals[place] += cotangents[u] * window[u * kStride + place];
               });

@@ -8,22 +8,48 @@ namespace jax_ops::depthwise {
 // rows, and writes the outputs and the state moved on by one position.
 template <typename T>
 struct Step {
-  static constexpr int kThreads = kStepThreads, kMinBlocks = sizeof(T) == 8 ? 4 : 8, kBatch = 4;
+  static constexpr int kThreads = kStepThreads, kMinBlocks = sizeof(T) == 8 ? 4 : 8, kBatch = 4, kShifted = 3;
   using Acc = Accumulator<T>;
 
   Convolution conv;
-  SmallDivider channel_tiles, row_tiles, dilation;
+  SmallDivider channel_tiles, row_tiles, dilation, positions;
   T* next_state;
   Arrays arrays;
+
+  // With channels first the block's states are one run, which adjacent threads move together.
+  JAX_OPS_DEVICE void shift_rows(int group, int64_t row, int rows, int first_channel) const {
+    const int channels = conv.channels, kept = conv.pad, pitch = channels * kept;
+    const int end = least(first_channel + kThreads, channels) * kept;
+    const T *state = arrays.state.of<T>(group) + row * pitch, *x = arrays.x.of<T>(group) + row * channels;
+    T* next = next_state + (group * conv.batch + row) * pitch;
+    JAX_OPS_ROLLED
+    for (int first = first_channel * kept + device::thread_index(); first < end; first += kShifted * kThreads) {
+      Pack<T, 1> moved[kShifted][kStepRows] = {};
+      JAX_OPS_UNROLL
+      for (int i = 0, at = first; i < kShifted; ++i, at += kThreads) {
+        const auto [channel, position] = positions.divide(at);
+        const T* from = position + 1 < kept ? state + at + 1 : x + channel;
+        JAX_OPS_UNROLL
+        for (int r = 0; r < kStepRows; ++r, from += position + 1 < kept ? pitch : channels) moved[i][r].load_if(at < end && r < rows, from);
+      }
+      T* to = next + first;
+      JAX_OPS_UNROLL
+      for (int r = 0; r < kStepRows; ++r, to += pitch) {
+        JAX_OPS_UNROLL
+        for (int i = 0; i < kShifted; ++i) moved[i][r].store_if(first + i * kThreads < end && r < rows, to + i * kThreads);
+      }
+    }
+  }
 
   JAX_OPS_DEVICE void operator()() const {
     const auto [tiles_before, channel_tile] = channel_tiles.divide(device::block_index());
     const auto [group, row_tile] = row_tiles.divide(tiles_before);
     const int channels = conv.channels, kept = conv.pad,
               channel = channel_tile * kThreads + device::thread_index();
-    if (channel >= channels) return;
     const int64_t row = int64_t{row_tile} * kStepRows, rows_before = group * conv.batch + row;
     const int rows = least<int64_t>(conv.batch - row, kStepRows), pitch = channels * kept;
+    if (!conv.channels_last) shift_rows(group, row, rows, channel_tile * kThreads);
+    if (channel >= channels) return;
     const int step = conv.channels_last ? channels : 1,
               lane = conv.channels_last ? channel : channel * kept;
     const T* state = arrays.state.of<T>(group) + row * pitch + lane;
@@ -59,7 +85,7 @@ struct Step {
         T* to = next + (position - 1) * step;
         JAX_OPS_UNROLL
         for (int r = 0; r < kStepRows; ++r, to += pitch) {
-          inputs[i][r].store_if(position > 0 && r < rows, to);
+          inputs[i][r].store_if(conv.channels_last && position > 0 && r < rows, to);
           if (is_tap) sums[r] += weights[i] * inputs[i][r][0];
         }
       }

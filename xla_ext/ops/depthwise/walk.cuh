@@ -1,4 +1,4 @@
-// What the forward and the backward walk share.
+// What the walks share.
 //
 // A thread owns V adjacent channels and walks along the positions in steps of one dilation, U steps
 // at a time, so a warp reads whole cache lines and the last H inputs stay in registers. Taps are
@@ -90,7 +90,7 @@ class Walker {
   }
 
   // The block reads its weights in order and turns them in shared memory; the bias is one more tap.
-  JAX_OPS_DEVICE void load_parameters() {
+  JAX_OPS_DEVICE void load_parameters(bool reversed = false) {
     float* staged = device::shared<float>();
     const int pitch = (V << plan.lane_bits) + V, count = block_channels();
     const int64_t start = group * arrays.weight.group_stride + int64_t{first_channel} * width;
@@ -109,7 +109,7 @@ class Walker {
     JAX_OPS_UNROLL
     for (int i = 0; i < kRounds; ++i) {
       const auto [c, k] = plan.width.divide(me + i * kWalkThreads);
-      if (c < count) staged[(width - 1 - k) * pitch + c] = fetched[i];
+      if (c < count) staged[(reversed ? k : width - 1 - k) * pitch + c] = fetched[i];
     }
     if (me < count) staged[width * pitch + me] = offset;
     device::sync_block();

@@ -1,7 +1,6 @@
 #pragma once
 
-#include "ops/depthwise/walk.cuh"
-#include "ops/reduce/team.cuh"
+#include "ops/depthwise/walk_totals.cuh"
 
 namespace jax_ops::depthwise {
 
@@ -18,12 +17,8 @@ struct WalkBackward {
   WalkPlan plan;
   Arrays arrays;
 
-  struct Totals {
-    float weights[H + 1][V], bias[V];
-  };
-
   JAX_OPS_DEVICE void walk(Thread& walker, const typename Thread::Item& item,
-                           Totals& totals) const {
+                           Totals<H, V>& totals) const {
     const bool activated = conv.activation.kind != Activation::kNone;
     const bool wants_weights = arrays.sums.of[0].data, wants_inputs = arrays.dx || arrays.dstate;
     const int last = item.steps + (wants_inputs ? H : 0);
@@ -89,58 +84,16 @@ struct WalkBackward {
     }
   }
 
-  // Adds up the rows of the block. Each warp leaves its totals in the order of the results.
-  JAX_OPS_DEVICE void store_totals(const Thread& walker, Totals& totals) const {
-    const int width = walker.width, tile = V << plan.lane_bits, pitch = tile * (width + 1);
-    JAX_OPS_ROLLED
-    for (int mask = 1 << plan.lane_bits; mask < kWarp; mask *= 2) {
-      JAX_OPS_UNROLL
-      for (int v = 0; v < V; ++v) {
-        JAX_OPS_UNROLL
-        for (int r = 0; r <= H; ++r)
-          totals.weights[r][v] += device::from_lane_xor(totals.weights[r][v], mask);
-        totals.bias[v] += device::from_lane_xor(totals.bias[v], mask);
-      }
-    }
-    float* staged = device::shared<float>();
-    float* mine = staged + device::thread_index() / kWarp * pitch;
-    device::sync_block();
-    JAX_OPS_UNROLL
-    for (int v = 0; v < V; ++v) {
-      if (device::thread_index() % kWarp != walker.lane) break;
-      const int c = walker.lane * V + v;
-      JAX_OPS_UNROLL
-      for (int r = 0; r <= H; ++r) {
-        if (r < width) mine[c * width + width - 1 - r] = totals.weights[r][v];
-      }
-      mine[tile * width + c] = totals.bias[v];
-    }
-    device::sync_block();
-    JAX_OPS_ROLLED
-    for (int which = 0; which < 2; ++which) {
-      const int each = which ? 1 : width, count = walker.block_channels() * each;
-      const int64_t first = (walker.group * conv.channels + walker.first_channel) * each;
-      if (!arrays.sums.of[which].data) continue;
-      for (int i = device::thread_index(); i < count; i += kThreads) {
-        float total = 0;
-        JAX_OPS_UNROLL
-        for (int warp = 0; warp < kThreads / kWarp; ++warp)
-          total += staged[warp * pitch + which * tile * width + i];
-        reduce::store_sum(arrays.sums.of[which], walker.part, first + i, total);
-      }
-    }
-  }
-
   JAX_OPS_DEVICE void operator()() const {
     Thread walker(conv, plan, arrays);
     walker.load_parameters();
-    Totals totals{};
+    Totals<H, V> totals{};
     JAX_OPS_ROLLED
     for (int index = walker.part * walker.rows + walker.row; walker.has(index);
          index += plan.parts * walker.rows) {
       walk(walker, walker.item(index), totals);
     }
-    store_totals(walker, totals);
+    totals.store(walker);
   }
 };
 
