@@ -29,6 +29,8 @@ SIZES = st.sampled_from([1, 2, 3, 4, 8, 12, 16, 17, 24, 40, 48, 70, 136])
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
 @hypothesis.given(data=st.data())
 def test_any_shape(dtype, data_format, data):
+    # Weights of another type keep small float32 layers on the tiled kernel.
+    parameter_dtype = data.draw(st.sampled_from([F32, BF16])) if dtype == F32 else dtype
     groups = data.draw(st.sampled_from([1, 1, 1, 2, 3]))
     length = data.draw(st.one_of(st.integers(1, 40), st.sampled_from([64, 130, 136, 257, 520])))
     checks.conv1d(
@@ -44,6 +46,7 @@ def test_any_shape(dtype, data_format, data):
         dilation=data.draw(st.sampled_from([1, 1, 2, 3, 8, 70])),
         padding=data.draw(st.tuples(st.integers(-2, 9), st.sampled_from([-1, 0, 1, 4, 150]))),
         bias=data.draw(st.booleans()),
+ parameter_dtype=parameter_dtype,
     )
 
 
@@ -60,11 +63,17 @@ def test_any_shape(dtype, data_format, data):
         ((2, 1, 3000, 10), dict(outs=40, stride=5)),
         ((1, 9, 9000, 5), dict(outs=8, stride=100)),  # no tile holds the windows' span
         ((1, 9, 30000, 2), dict(outs=8, stride=7000)),
-        ((2, 32, 700, 7), dict(outs=1, padding=(3, 3))),
+        ((14, 12, 700, 7), dict(outs=1, padding=(3, 3))),  # the taps become columns
+        ((14, 1, 701, 4), dict(outs=12, dilation=3)),
     ],
 )
 def test_plans(shape, options, dtype, data_format):
     checks.conv1d(*shape, groups=1, dtype=dtype, data_format=data_format, **options)
+
+
+@pytest.mark.parametrize("data_format", FORMATS)
+def test_one_out_for_each_group(data_format):
+    checks.conv1d(2, 24, 300, 5, outs=3, groups=3, dilation=2, dtype=BF16, activation="silu", data_format=data_format)
 
 
 @pytest.mark.parametrize("activation", ["silu", "relu", "gelu", "gelu_tanh", ("leaky_relu", 0.1)])

@@ -174,6 +174,7 @@ def test_the_first_split_into_many_parts_is_quick_on_cpu():
 CLIP = "min_bits:i min_absent:i max_bits:i max_absent:i"
 CONVOLUTION = "stride:i dilation:i pad:i channels_last:i activation:i slope:f"
 SPLIT = "sizes:i[] trailing_axes:i"
+DENSE = CONVOLUTION + " sets:i exact:i"
 PINNED = {
     "jax_ops_broadcast_v1": (1, 1, ""),
     "jax_ops_reduce_v1": (1, 2, ""),
@@ -183,6 +184,9 @@ PINNED = {
     "jax_ops_dropout_v1": (5, 2, "strides:i[] rate:f"),
     "jax_ops_split_v1": (1, 3, SPLIT),
     "jax_ops_join_v1": (3, 1, SPLIT),
+    "jax_ops_dense_v1": (3, 3, DENSE),
+    "jax_ops_dense_input_gradient_v1": (3, 2, DENSE),
+    "jax_ops_dense_weight_gradient_v1": (2, 3, DENSE),
     "jax_ops_depthwise_v1": (5, 2, CONVOLUTION),
     "jax_ops_depthwise_backward_v1": (6, 5, CONVOLUTION),
 }

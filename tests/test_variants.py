@@ -54,6 +54,7 @@ def cases():
                 data_format=data_format,
             )
         yield case(checks.causal_conv1d, 6, 5, 1, 4, dtype=dtype)
+        yield case(checks.causal_conv1d, 5, 136, 1, 4, dtype=dtype)
         yield case(checks.expand_as, (5, 1), (5, 64), dtype)
         yield case(checks.conv_transpose1d, 2, 3, 9, 1, outs=2, groups=1, stride=2, dtype=dtype)
         yield case(checks.conv1d, 1, 2, 30000, 2, outs=2, groups=1, stride=14000, dtype=dtype, precision="highest")
@@ -71,6 +72,7 @@ def cases():
                 yield case(conv, 3, 2, length, sum(padding) + 1, padding=padding)
         yield case(conv, 3, 2, 704, 12, padding=(5, 6), stride=2)
         yield case(conv, 3, 2, 701, 3, padding=(16, 16), dilation=16)
+        yield case(conv, 3, 2, 701, 3, padding=(5, 5), dilation=5)
         yield case(checks.causal_conv1d, 2, 2, 304, 4, segments=True, dtype=dtype)
     for data_format in ("NCL", "NLC"):
         for dilation in (1, 3):

@@ -44,7 +44,7 @@ struct Bounds {
 template <typename T>
 struct Forward {
   using Element = T;
-  static constexpr int kResident = sizeof(T) == 1 ? 4 : 8;  // blocks of an elementwise kernel
+  static constexpr int kResident = sizeof(T) == 1 ? 4 : 6;  // blocks of an elementwise kernel
 
   template <int N>
   struct Loaded {

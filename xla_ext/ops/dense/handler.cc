@@ -50,6 +50,10 @@ void read_parameters(Product& p, const Groups& groups, const Buffer& weight, con
 
 void run(const Call& call, const Product& p, const Buffer& workspace) {
   if (const auto small = plan_small(p, device::shared_limit())) return launch(call.stream, *small);
+  if (const auto part = folded(p)) {
+    const auto plan = plan_product(*part, workspace.bytes(), device::shared_limit());
+    if (plan) return launch(call.stream, *part, *plan, workspace.data);
+  }
   const auto plan = plan_product(p, workspace.bytes(), device::shared_limit());
   plan ? launch(call.stream, p, *plan, workspace.data) : launch_general(call.stream, p);
 }

@@ -73,6 +73,7 @@ inline constexpr int kColumnTableBytes = 128 * (16 + 4);
 struct ProductPlan : BlockPlan {
   bool unfolded;  // each tap is staged as a channel of its own, so few channels still fill a step
   bool overlaid;  // likewise, but those channels overlap in one line of x
+  int advance;  // windows from one tile to the next
   int channels, taps;  // of a stage's reduction index
   int items, table_offset;
   int packed_bytes;  // the weights are first laid out stage by stage in the workspace, unless 0

@@ -15,8 +15,11 @@ struct Choice {
   int rows() const { return kTileRows * kShapes[shape].tiles * teams >> split_bits; }
 };
 
+// Folded tiles overlap, by whole vectors.
+int64_t overlap_of(const Product& p) { return round_up((p.outs - 1) * p.fold, 8); }
+
 int64_t items_of(const Product& p, Choice choice) {
-  return p.groups * p.batch * p.sets * ceil_div(p.count, choice.rows()) *
+  return p.groups * p.batch * p.sets * ceil_div(p.count, choice.rows() - overlap_of(p)) *
          ceil_div(p.outs * p.phases, kShapes[choice.shape].columns);
 }
 
@@ -37,8 +40,9 @@ double cost_of(const Product& p, Choice choice) {
 Choice choose(const Product& p) {
   Choice best{};
   double lowest = 0;
-  for (int shape = 0; shape < int{std::size(kShapes)}; ++shape) {
-    const int blocks = kShapes[shape].resident() / 2;
+  for (int shape = 0; shape < (p.fold ? 1 : int{std::size(kShapes)}); ++shape) {
+    // The narrowest tile does little with each stage, which must then be large.
+    const int blocks = shape == 0 ? 2 : kShapes[shape].resident() / 2;
     for (const Choice choice : {Choice{shape, 4, 0, 1}, {shape, 4, 1, 1}, {shape, 4, 2, 1}, {shape, 2, 0, blocks}, {shape, 2, 1, blocks}}) {
       // Teams split the steps of four only where each block has a multiprocessor to itself.
       if (items_of(p, choice) > kNominalMultiprocessors ? choice.teams == 4 && choice.split_bits : choice.teams != 4) continue;
@@ -61,8 +65,7 @@ bool plan_stage(ProductPlan& plan, const Windows& w, bool columns_first, int buf
                 int64_t memory) {
   const int64_t step = kStepBytes / w.element_bytes, columns = kShapes[plan.shape].columns;
   const auto input = [&](int64_t channels, int64_t taps) {
-    return InputSize(w, channels, taps, least<int64_t>(plan.rows, w.count),
-                     w.element_bytes == 4 && !w.x.channels_last());
+    return InputSize(w, channels, taps, least<int64_t>(plan.rows, w.count + plan.rows - plan.advance), w.element_bytes == 4 && !w.x.channels_last());
   };
   const auto fits = [&](int64_t channels, int64_t taps) {
     const InputSize size = input(channels, taps);
@@ -158,12 +161,12 @@ std::optional<ProductPlan> plan_product(const Product& p, int64_t workspace_byte
   if (items > kMaxCount / (p.channels * p.taps / 64 + 1)) return {};
   ProductPlan plan{};
   plan.shape = choice.shape, plan.split_bits = choice.split_bits, plan.rows = choice.rows();
-  plan.items = items;
+  plan.items = items, plan.advance = plan.rows - overlap_of(p);
   plan.grid.blocks = least<int64_t>(items, kNominalMultiprocessors * choice.blocks);
   plan.grid.threads = choice.teams * kTeamThreads;
 
   const int64_t memory = block_bytes(choice.blocks, shared_bytes) - kColumnTableBytes;
-  const bool columns_first = p.y.channels_last() || p.phases % 4 == 0;
+  const bool columns_first = !p.fold && (p.y.channels_last() || p.phases % 4 == 0);
   const auto plan_depth = [&](int buffers) {
     plan.depth = most(buffers, 2);
     plan.unfolded = plan.overlaid = plan_overlaid(plan, p, columns_first, buffers, memory);
@@ -178,7 +181,7 @@ std::optional<ProductPlan> plan_product(const Product& p, int64_t workspace_byte
 
   plan.table_offset = plan.grid.shared_bytes, plan.grid.shared_bytes += kColumnTableBytes;
   plan.column_tiles = SmallDivider(ceil_div(p.outs * p.phases, kShapes[plan.shape].columns));
-  plan.window_tiles = SmallDivider(ceil_div(p.count, plan.rows));
+  plan.window_tiles = SmallDivider(ceil_div(p.count, plan.advance));
   plan.sets = SmallDivider(p.sets), plan.batch = SmallDivider(p.batch),
   plan.blocks = SmallDivider(plan.grid.blocks);
   plan.terms = SmallDivider(plan.unfolded ? p.taps : plan.channels);

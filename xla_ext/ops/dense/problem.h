@@ -1,6 +1,7 @@
 // The two computations that every dense convolution, transposed one and gradient comes down to.
 #pragma once
 
+#include <optional>
 #include <vector>
 
 #include "base/convolution.h"
@@ -47,6 +48,9 @@ struct Product : Windows {
   WeightStrides at;
   int64_t phases, out_stride, out_offset;
   Activation activation;
+  // If not 0, there is one true out, and `outs` are its taps: its result t is the sum over them of
+  // window t + out * fold.
+  int64_t fold;
 };
 
 // The sum of each window times dy at its position, and the sum of dy.
@@ -54,6 +58,10 @@ struct Correlation : Windows {
   Signal dy;
   reduce::SumPair sums;  // [groups, sets * outs, channels, taps] and [groups, sets * outs]
 };
+
+// The same product with its taps as outs, if it has one out. Tensor cores make eight for the price
+// of one, and x is then read once instead of once for each tap.
+std::optional<Product> folded(const Product& p);
 
 // A convolution's transpose, as products that between them write every position of `result`. None
 // has a zero weight, which would spread a NaN.

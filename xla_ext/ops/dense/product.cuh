@@ -31,7 +31,7 @@ struct TensorProduct {
     const auto [rows_before, window_tile] = plan.window_tiles.divide(window_tiles_before);
     const auto [group, row] = plan.batch.divide(rows_before);
     return {{group, row, set, channel_tile * plan.channels, tap_tile * plan.taps,
-             int64_t{window_tile} * plan.rows},
+             int64_t{window_tile} * plan.advance},
             column_tile,
             index};
   }
@@ -135,7 +135,7 @@ struct TensorProduct {
       const int first_column = item.column_tile * N,
                 columns = least(N, int(p.outs) * int(p.phases) - first_column);
       const float bias = results.fetch_bias(item, first_column);
-      const bool busy = (me.first_row & -kTileRows) < p.count - item.window;
+      const bool busy = (me.first_row & -kTileRows) < p.count + (plan.rows - plan.advance) - item.window;
       Corner at = item;
       char* stage;
       int index = 0;
@@ -154,7 +154,7 @@ struct TensorProduct {
       float* staged = reinterpret_cast<float*>(stage);
       me.drain(
           staged, columns, [&](int tile, int half) { return me.row(tile, me.lane / 4 + 8 * half); },
-          [&](int first) { results.store(staged, first, columns); });
+          [&](int first) { N == 8 && p.fold ? results.store_folded(staged, item) : results.store(staged, first, columns); });
     }
   }
 };

@@ -26,7 +26,7 @@ struct Results {
   // Each of the first N threads prepares one column.
   JAX_OPS_DEVICE float fetch_bias(const Corner& at, int first_column) const {
     const Column mine(p, plan, first_column + device::thread_index());
-    if (!p.bias.data || device::thread_index() >= N || !mine.exists(p)) return 0;
+    if (!p.bias.data || p.fold || device::thread_index() >= N || !mine.exists(p)) return 0;
     return load_as<float>(p.bias.data, p.bias.type,
                           at.group * p.bias.group_stride + at.set * p.outs + mine.out);
   }
@@ -43,6 +43,15 @@ struct Results {
         p.y.offset(at.group, at.row, at.set * p.outs + mine.out, position),
         {first, mine.exists(p) ? most(end - first, 0) : 0}};
     biases()[device::thread_index()] = bias;
+  }
+
+  template <int V>
+  JAX_OPS_DEVICE void finish(float (&values)[V], int64_t offset) const {
+    if (!JAX_OPS_LIKELY(p.activation.kind == Activation::kNone)) {
+      if (p.before) Pack<T, V>::of(values).store(static_cast<T*>(p.before) + offset);
+      activate<V>(p.activation, values);
+    }
+    Pack<T, V>::of(values).store(static_cast<T*>(p.y.data) + offset);
   }
 
   // Adjacent threads store adjacent elements of y, V each.
@@ -65,16 +74,11 @@ struct Results {
         JAX_OPS_UNROLL
         for (int v = 0; v < V; ++v) values[v] += biases()[first + column + v * across];
       }
-      const int64_t offset = to.offset + uint32_t(row) * uint64_t(step);
-      if (!JAX_OPS_LIKELY(p.activation.kind == Activation::kNone)) {
-        if (p.before) Pack<T, V>::of(values).store(static_cast<T*>(p.before) + offset);
-        activate<V>(p.activation, values);
-      }
-      Pack<T, V>::of(values).store(static_cast<T*>(p.y.data) + offset);
+      finish(values, to.offset + uint32_t(row) * uint64_t(step));
     }
   }
 
-  // The same with no activation, splits or interleaved phases. A thread keeps its place along y's
+// The same with no activation, splits or interleaved phases. A thread keeps its place along y's
   // contiguous axis, and steps along the other.
   template <int V, bool kColumnsFirst>
   JAX_OPS_DEVICE void store_plain(const float* staged, int first, int columns) const {
@@ -104,6 +108,22 @@ struct Results {
       JAX_OPS_UNROLL
       for (int v = 0; v < V; ++v) values[v] = sums[v] + offsets[v * kColumnsFirst];
       Pack<T, V>::of(values).store(y);
+    }
+  }
+
+  // The taps are one chunk of columns.
+  JAX_OPS_DEVICE void store_folded(const float* staged, const Corner& at) const {
+    const int rows = least<int64_t>(p.count - at.window, plan.advance);
+    const float bias = p.bias.data ? load_as<float>(p.bias.data, p.bias.type, at.group * p.bias.group_stride + at.set) : 0;
+    JAX_OPS_ROLLED
+    for (int row = device::thread_index(); row < rows; row += device::thread_count()) {
+      float total[1] = {bias}, sum[1];
+      JAX_OPS_ROLLED
+      for (int tap = 0; tap < int(p.outs); ++tap) {
+        read_sums(plan, staged + tap * (plan.column_pitch + int(p.fold)) + row, sum);
+        total[0] += sum[0];
+      }
+      finish(total, p.y.offset(at.group, at.row, at.set, at.window + row));
     }
   }
 

@@ -40,28 +40,35 @@ class Gatherer {
     }
   }
 
-  JAX_OPS_DEVICE void copy(int first_term, char* panel) const {
+  JAX_OPS_DEVICE void load(int first_term, uint32_t (&words)[kLines / 16]) const {
     const Entry term(matrix_.terms, first_term + term_);
     JAX_OPS_UNROLL
     for (int i = 0; i < kLines / 16; ++i) {
-      device::copy_async<4>(panel + place_ + 16 * i * device::kPanelLineBytes, from_[i] + term.offset, unsigned(positions_[i] + term.position) < unsigned(matrix_.length));
+      words[i] = 0;
+      device::read_if<4>(unsigned(positions_[i] + term.position) < unsigned(matrix_.length), from_[i] + term.offset, words + i);
     }
   }
 
- private:
+  JAX_OPS_DEVICE void store(const uint32_t (&words)[kLines / 16], char* panel) const {
+    JAX_OPS_UNROLL
+    for (int i = 0; i < kLines / 16; ++i) device::write_shared<4>(panel + place_ + 16 * i * device::kPanelLineBytes, words + i);
+  }
+
+private:
   const Matrix& matrix_;
   const float* from_[kLines / 16];
   int positions_[kLines / 16], term_, place_;
 };
 
 // A float32 product or correlation so small that its time is all latency. A block gathers both
-// matrices of its tile, im2col and all, with every copy in flight at once. Its teams share out the
+// matrices of its tile, im2col and all, with most loads in flight at once. Its teams share out the
 // panels, and no second kernel is needed.
 template <int kShape>
 struct Small {
   static constexpr int kThreads = kSmallThreads, kMinBlocks = 1, N = (kShape + 1) * kSmallColumns;
   static constexpr int kRowPanel = kTileRows * device::kPanelLineBytes, kColumnPanel = N * device::kPanelLineBytes;
   static constexpr int kPitch = kTileRows + 4, kSharers = kThreads / N;
+  static constexpr int kBatch = N == 16 ? 13 : N == 64 ? 4 : 8;  // panels that registers hold
 
   SmallPlan plan;
 
@@ -126,11 +133,21 @@ struct Small {
     for (int first = 0; first < plan.rows.terms.count; first += plan.panels * kPanelTerms) {
       const int panels = least(plan.panels, (plan.rows.terms.count - first + kPanelTerms - 1) / kPanelTerms);
       JAX_OPS_ROLLED
-      for (int panel = 0; panel < panels; ++panel) {
-        rows.copy(first + panel * kPanelTerms, row_panels + panel * kRowPanel);
-        columns.copy(first + panel * kPanelTerms, column_panels + panel * kColumnPanel);
+      for (int panel = 0; panel < panels; panel += kBatch) {
+        uint32_t of_rows[kBatch][kTileRows / 16], of_columns[kBatch][N / 16];
+        JAX_OPS_UNROLL
+        for (int i = 0; i < kBatch; ++i) {
+          if (panel + i >= panels) break;
+          rows.load(first + (panel + i) * kPanelTerms, of_rows[i]);
+          columns.load(first + (panel + i) * kPanelTerms, of_columns[i]);
+        }
+        JAX_OPS_UNROLL
+        for (int i = 0; i < kBatch; ++i) {
+          if (panel + i >= panels) break;
+          rows.store(of_rows[i], row_panels + (panel + i) * kRowPanel);
+          columns.store(of_columns[i], column_panels + (panel + i) * kColumnPanel);
+        }
       }
-      device::commit_copies();
       device::await_copies(0);
       device::sync_block();
       multiply(row_panels, column_panels, panels, sums);

@@ -125,7 +125,7 @@ std::optional<MirroredPlan> plan_mirrored(const Convolution& conv, const Request
 }
 
 std::optional<SlidePlan> plan_slide(const Convolution& conv, const Request& request) {
-  if (conv.channels_last || !is_plain(conv) || conv.dilation != 1) return {};
+  if (conv.channels_last || !is_plain(conv) || (conv.dilation != 1 && request.has_taps)) return {};
   // Input and output rows must begin at the same place in their vectors.
   if ((conv.length - conv.out_length * conv.stride) % kSpan != 0) return {};
   if (request.shares_signal && conv.batch * conv.channels * conv.length % kSpan != 0) return {};
@@ -138,6 +138,8 @@ std::optional<SlidePlan> plan_slide(const Convolution& conv, const Request& requ
 
   SlidePlan plan{};
   plan.shape = shape - kSlideShapes;
+  plan.span = conv.reach() + 1, plan.dilation = SmallDivider(conv.dilation);
+  for (int64_t tap = 0; tap < conv.width; ++tap) plan.places |= uint64_t{1} << (shape->left - conv.pad + tap * conv.dilation);
   plan.gap = ceil_div(most(shape->left, shape->right), kSpan);
   // The activation's input at the edge of the halo needs a halo of its own.
   const bool recomputes = request.backward && conv.activation.kind != Activation::kNone;

@@ -98,8 +98,10 @@ struct SlidePlan {
   device::Grid grid;
   int shape;
   int gap, halo, slots, passes, passes_per_block;
+  int span;         // from the first tap's place to the last's
+  uint64_t places;  // a bit for each that has a tap
   int64_t parts;
-  SmallDivider slots_per_row, channels, blocks_per_channel;
+  SmallDivider dilation, slots_per_row, channels, blocks_per_channel;
 };
 
 std::optional<SlidePlan> plan_slide(const Convolution& conv, const Request& request);

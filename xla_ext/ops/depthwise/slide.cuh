@@ -2,8 +2,8 @@
 //
 // A warp works on one channel. Each lane loads one aligned slot of kSpan inputs and gets the rest
 // of its window from its neighbours' registers, so nothing is staged and no barrier is needed.
-// The weights sit in fixed places, one for each offset from -kLeft to kRight; the padding and the
-// width only decide which places are in use.
+// The weights sit in fixed places, one for each offset from -kLeft to kRight; the padding, the
+// width and the dilation only decide which places are in use.
 #pragma once
 
 #include "device/activation.cuh"
@@ -64,11 +64,13 @@ class Slider {
     first_pass = part * plan.passes_per_block + warp;
     end_pass = least((part + 1) * plan.passes_per_block, plan.passes);
     first_place = kLeft - static_cast<int>(conv.pad);
-    end_place = first_place + static_cast<int>(conv.width);
+    end_place = first_place + plan.span;
     owner = plan.halo <= lane && lane < kWarp - plan.halo;
   }
 
-  JAX_OPS_DEVICE bool in_use(int place) const { return first_place <= place && place < end_place; }
+  JAX_OPS_DEVICE bool in_use(int place) const { return plan.places >> place & 1; }
+
+  JAX_OPS_DEVICE int tap_at(int place) const { return plan.dilation.quotient(place - first_place); }
 
   // Each lane fetches one weight, and then tells the others.
   JAX_OPS_DEVICE void load_parameters() {
@@ -77,7 +79,7 @@ class Slider {
     bias = arrays.bias.data ? load_as<float>(arrays.bias.data, arrays.bias.type, bias_index) : 0;
     JAX_OPS_UNROLL
     for (int base = 0; base < kPlaces; base += kWarp) {
-      const int tap = most(least(base + lane, end_place - 1) - first_place, 0);
+      const int tap = tap_at(most(least(base + lane, end_place - 1), first_place));
       const float mine = load_as<float>(arrays.weight.data, arrays.weight.type, start + tap);
       JAX_OPS_UNROLL
       for (int i = 0; i < least(kWarp + 0, kPlaces - base); ++i)
@@ -179,13 +181,13 @@ class Slider {
     }
     JAX_OPS_UNROLL
     for (int u = 0; u < kOutputs; ++u)
-      counts.set_bits(u, at.first <= u && u < at.last ? conv.width : 0);
+      counts.set_bits(u, at.first <= u && u < at.last ? plan.span : 0);
     return counts;
   }
 
   // Whether some lane that has outputs lacks some of their taps.
   JAX_OPS_DEVICE bool any_short(Slot slot, const Counts& counts) const {
-    return device::any_lane(!counts.all_equal(conv.width) && !outputs(slot).empty());
+    return device::any_lane(!counts.all_equal(plan.span) && !outputs(slot).empty());
   }
 
   // Calls visit(place, u) for each place in use, and each u below kCount whose tap counts there by

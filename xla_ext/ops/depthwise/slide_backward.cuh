@@ -69,7 +69,7 @@ struct SlideBackward {
       float total = 0;
       JAX_OPS_ROLLED
       for (int warp = 0; warp < lane.warps; ++warp) total += staged[warp * (kPlaces + 1) + place];
-      const int64_t index = is_bias ? channel : channel * conv.width + place - lane.first_place;
+      const int64_t index = is_bias ? channel : channel * conv.width + lane.tap_at(place);
       reduce::store_sum(sums, lane.part, index, total);
     }
   }

@@ -8,36 +8,24 @@ namespace jax_ops::depthwise {
 // rows, and writes the outputs and the state moved on by one position.
 template <typename T>
 struct Step {
-  static constexpr int kThreads = kStepThreads, kMinBlocks = sizeof(T) == 8 ? 4 : 8, kBatch = 4, kShifted = 3;
+  static constexpr int kThreads = kStepThreads, kMinBlocks = sizeof(T) == 8 ? 4 : 8, kBatch = 4;
+  static_assert(kThreads == kStepRows * kWarp);
   using Acc = Accumulator<T>;
 
   Convolution conv;
-  SmallDivider channel_tiles, row_tiles, dilation, positions;
+  SmallDivider channel_tiles, row_tiles, dilation;
+  bool staged;  // the next state passes through shared memory
   T* next_state;
   Arrays arrays;
 
-  // With channels first the block's states are one run, which adjacent threads move together.
-  JAX_OPS_DEVICE void shift_rows(int group, int64_t row, int rows, int first_channel) const {
-    const int channels = conv.channels, kept = conv.pad, pitch = channels * kept;
-    const int end = least(first_channel + kThreads, channels) * kept;
-    const T *state = arrays.state.of<T>(group) + row * pitch, *x = arrays.x.of<T>(group) + row * channels;
-    T* next = next_state + (group * conv.batch + row) * pitch;
+  // With channels first the block's states are one run in each row, which leaves as whole vectors.
+  JAX_OPS_DEVICE void store_staged(T* next, int count, int rows) const {
+    using Vector = Pack<T, kVectorOf<T>>;
+    const int kept = conv.pad, pitch = int(conv.channels) * kept, row = device::thread_index() / kWarp;
+    device::sync_block();
     JAX_OPS_ROLLED
-    for (int first = first_channel * kept + device::thread_index(); first < end; first += kShifted * kThreads) {
-      Pack<T, 1> moved[kShifted][kStepRows] = {};
-      JAX_OPS_UNROLL
-      for (int i = 0, at = first; i < kShifted; ++i, at += kThreads) {
-        const auto [channel, position] = positions.divide(at);
-        const T* from = position + 1 < kept ? state + at + 1 : x + channel;
-        JAX_OPS_UNROLL
-        for (int r = 0; r < kStepRows; ++r, from += position + 1 < kept ? pitch : channels) moved[i][r].load_if(at < end && r < rows, from);
-      }
-      T* to = next + first;
-      JAX_OPS_UNROLL
-      for (int r = 0; r < kStepRows; ++r, to += pitch) {
-        JAX_OPS_UNROLL
-        for (int i = 0; i < kShifted; ++i) moved[i][r].store_if(first + i * kThreads < end && r < rows, to + i * kThreads);
-      }
+    for (int i = device::thread_index() % kWarp * kVectorOf<T>; i < count * kept && row < rows; i += kWarp * kVectorOf<T>) {
+      Vector::load_shared(device::shared<T>() + row * kThreads * kept + i).store(next + int64_t{row} * pitch + i);
     }
   }
 
@@ -45,16 +33,17 @@ struct Step {
     const auto [tiles_before, channel_tile] = channel_tiles.divide(device::block_index());
     const auto [group, row_tile] = row_tiles.divide(tiles_before);
     const int channels = conv.channels, kept = conv.pad,
-              channel = channel_tile * kThreads + device::thread_index();
+              first_channel = channel_tile * kThreads;
+    // Threads past the last channel repeat it, and store nothing.
+    const bool live = first_channel + device::thread_index() < channels;
+    const int channel = live ? first_channel + device::thread_index() : channels - 1;
     const int64_t row = int64_t{row_tile} * kStepRows, rows_before = group * conv.batch + row;
     const int rows = least<int64_t>(conv.batch - row, kStepRows), pitch = channels * kept;
-    if (!conv.channels_last) shift_rows(group, row, rows, channel_tile * kThreads);
-    if (channel >= channels) return;
     const int step = conv.channels_last ? channels : 1,
               lane = conv.channels_last ? channel : channel * kept;
     const T* state = arrays.state.of<T>(group) + row * pitch + lane;
     const T* x = arrays.x.of<T>(group) + row * channels + channel;
-    T* next = next_state + rows_before * pitch + lane;
+    T* next = next_state + rows_before * pitch;
     const int64_t first_weight = group * arrays.weight.group_stride + channel * int(conv.width);
 
     Acc sums[kStepRows] = {}, bias = 0;
@@ -82,21 +71,28 @@ struct Step {
         const int position = first + i;
         if (position > kept) break;
         const bool is_tap = dilation.divide(position).remainder == 0;
-        T* to = next + (position - 1) * step;
         JAX_OPS_UNROLL
-        for (int r = 0; r < kStepRows; ++r, to += pitch) {
-          inputs[i][r].store_if(conv.channels_last && position > 0 && r < rows, to);
-          if (is_tap) sums[r] += weights[i] * inputs[i][r][0];
+        for (int r = 0; r < kStepRows; ++r) sums[r] += is_tap ? weights[i] * inputs[i][r][0] : 0;
+        if (position == 0) continue;
+        if (staged) {
+          T* to = device::shared<T>() + device::thread_index() * kept + position - 1;
+          JAX_OPS_UNROLL
+          for (int r = 0; r < kStepRows; ++r, to += kThreads * kept) inputs[i][r].store_shared(to);
+        } else {
+          T* to = next + lane + (position - 1) * step;
+          JAX_OPS_UNROLL
+          for (int r = 0; r < kStepRows; ++r, to += pitch) inputs[i][r].store_if(live && r < rows, to);
         }
       }
     }
-    JAX_OPS_UNROLL
+    if (staged) store_staged(next + first_channel * kept, least(channels - first_channel, kThreads + 0), rows);
+JAX_OPS_UNROLL
     for (int r = 0; r < kStepRows; ++r) sums[r] += bias;
     activate<kStepRows>(conv.activation, sums);
     T* y = static_cast<T*>(arrays.y) + rows_before * channels + channel;
     JAX_OPS_UNROLL
     for (int r = 0; r < kStepRows; ++r, y += channels)
-      Pack<T, 1>::of(sums + r).store_if(r < rows, y);
+      Pack<T, 1>::of(sums + r).store_if(live && r < rows, y);
   }
 };
 
