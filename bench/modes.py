@@ -59,7 +59,8 @@ def _limits(results: Results) -> timing.Limits | None:
 
 
 def run(args: argparse.Namespace, deadline: float) -> Results:
-    jax.config.update("jax_enable_compilation_cache", False)
+    if "compile" in args.modes:
+        jax.config.update("jax_enable_compilation_cache", False)
     gpu = timing.has_gpu()
     small = args.small or not gpu
     if gpu:

@@ -314,7 +314,7 @@ def causal_conv1d(
         results, gradients = value_and_gradients(function, [x, w, b, before], (dy, dfinal))
     actual = [*results, *gradients][: 6 if state else 5]
     for index, (got, wanted) in enumerate(zip(actual, expected, strict=False)):
-        # The gradients of x and the state are two rounded terms: the output's and the final state's.
+        # These gradients are two rounded terms: the output's and the final state's.
         error = float(jnp.finfo(dtype).eps) if index in (2, 5) else 0.0
         if activation is None and abs(wanted).max(initial=0) < 128:
             assert_exact(got, wanted, dtype)

@@ -76,11 +76,15 @@ def _depthwise(data_format, **options):
 
 
 def _dense(x, w, b, **kw):
-    return jax_ops.conv1d(x, w, b, groups=2, dilation=2, padding=2, activation="silu", precision="highest", **kw)
+    return jax_ops.conv1d(
+        x, w, b, groups=2, dilation=2, padding=2, activation="silu", precision="highest", **kw
+    )
 
 
 def _transposed(groups):
-    return lambda *xs, **kw: jax_ops.conv_transpose1d(*xs, stride=2, padding=1, groups=groups, precision="highest", **kw)
+    return lambda *xs, **kw: jax_ops.conv_transpose1d(
+        *xs, stride=2, padding=1, groups=groups, precision="highest", **kw
+    )
 
 
 def _packed(x, w, state, ids, ends, **kw):

@@ -46,7 +46,7 @@ def test_any_shape(dtype, data_format, data):
         dilation=data.draw(st.sampled_from([1, 1, 2, 3, 8, 70])),
         padding=data.draw(st.tuples(st.integers(-2, 9), st.sampled_from([-1, 0, 1, 4, 150]))),
         bias=data.draw(st.booleans()),
- parameter_dtype=parameter_dtype,
+        parameter_dtype=parameter_dtype,
     )
 
 
@@ -72,8 +72,27 @@ def test_plans(shape, options, dtype, data_format):
 
 
 @pytest.mark.parametrize("data_format", FORMATS)
+@pytest.mark.parametrize("length", [70, 72])
+def test_activation_on_tiles_that_no_teams_share(length, data_format):
+    checks.conv1d(
+        140, 2, length, 1, outs=8, groups=1, dtype=BF16, activation="gelu", data_format=data_format
+    )
+
+
+@pytest.mark.parametrize("data_format", FORMATS)
 def test_one_out_for_each_group(data_format):
-    checks.conv1d(2, 24, 300, 5, outs=3, groups=3, dilation=2, dtype=BF16, activation="silu", data_format=data_format)
+    checks.conv1d(
+        2,
+        24,
+        300,
+        5,
+        outs=3,
+        groups=3,
+        dilation=2,
+        dtype=BF16,
+        activation="silu",
+        data_format=data_format,
+    )
 
 
 @pytest.mark.parametrize("activation", ["silu", "relu", "gelu", "gelu_tanh", ("leaky_relu", 0.1)])
@@ -182,3 +201,24 @@ def test_only_the_wanted_gradients_are_made(argnums, calls):
         )
         == calls
     )
+
+
+ALL = ["dense", "dense_input_gradient", "dense_weight_gradient"]
+
+
+@pytest.mark.parametrize(
+    ("x", "w", "options", "calls"),
+    [
+        ((8, 64, 4096), (128, 64, 3), {}, ALL),
+        ((8, 512, 4096), (512, 512, 3), {}, []),
+        ((8, 512, 4096), (512, 512, 3), dict(dilation=2), ALL[2:]),
+        ((8, 512, 4096), (512, 32, 3), dict(groups=16), ALL),
+        ((8, 4096, 64), (128, 64, 3), dict(data_format="NLC"), ALL[2:]),
+        ((8, 4096, 16), (32, 16, 4), dict(data_format="NLC", stride=2), ALL[1:]),
+        ((8, 32, 4097), (32, 32, 3), {}, ALL[2:]),
+        ((8, 4097, 1), (512, 1, 10), dict(data_format="NLC", stride=5), ALL),
+    ],
+)
+def test_the_choice_of_auto(x, w, options, calls):
+    both = jax.value_and_grad(lambda *xs: jax_ops.conv1d(*xs, **options).sum(), (0, 1))
+    assert sorted(custom_calls(both, *(jax.ShapeDtypeStruct(s, BF16) for s in (x, w)))) == calls

@@ -13,7 +13,29 @@ INTEGERS = [np.dtype(f"{sign}int{bits}") for sign in ("", "u") for bits in (8, 1
 # Rows, ragged rows, columns and scalar columns; the last two are split between blocks.
 SUMS = [((3, 1), (2, 3, 64)), ((5, 1), (5, 4099)), ((1, 16), (2500, 16)), ((1, 7), (1501, 7))]
 # (batch, channels, length, width, outs, format) for which the plans pick each tile of columns.
-TILED = []
+TILED = [
+    (1, 1, 8, 1, 8, "NCL"),
+    (1, 8, 2056, 1, 32, "NCL"),
+    (1, 32, 136, 1, 8, "NCL"),
+    (1, 128, 40, 1, 32, "NCL"),
+    (3, 1, 520, 1, 8, "NCL"),
+    (17, 1, 264, 1, 128, "NCL"),
+    (17, 1, 520, 1, 8, "NCL"),
+    (17, 1, 520, 1, 32, "NCL"),
+    (17, 1, 520, 1, 48, "NCL"),
+    (17, 1, 1032, 1, 48, "NLC"),
+    (17, 16, 520, 1, 64, "NCL"),
+    (17, 24, 40, 3, 128, "NCL"),
+    (17, 24, 72, 3, 128, "NCL"),
+    (40, 1, 136, 1, 128, "NCL"),
+    (40, 1, 264, 1, 128, "NCL"),
+    (40, 1, 264, 1, 128, "NLC"),
+    (40, 8, 520, 1, 128, "NCL"),
+    (40, 16, 520, 1, 48, "NCL"),
+    (40, 24, 40, 3, 128, "NLC"),
+    (40, 32, 264, 3, 64, "NLC"),
+    (70, 1, 72, 1, 48, "NCL"),
+]
 
 
 def dense_cases():
@@ -21,6 +43,12 @@ def dense_cases():
     for dtype in (F16, BF16, F32):
         for *shape, outs, data_format in TILED:
             yield case(*shape, outs=outs, dtype=dtype, data_format=data_format)
+        for data_format in ("NCL", "NLC"):
+            mixed = functools.partial(
+                case, dtype=dtype, parameter_dtype=BF16, data_format=data_format
+            )
+            yield mixed(2, 24, 99, 4, outs=9, stride=2)
+            yield mixed(2, 16, 304, 3, outs=1)
     for outs in (16, 32, 48, 64):
         yield case(8, 2, 540, 2, outs=outs)
 
@@ -57,7 +85,18 @@ def cases():
         yield case(checks.causal_conv1d, 5, 136, 1, 4, dtype=dtype)
         yield case(checks.expand_as, (5, 1), (5, 64), dtype)
         yield case(checks.conv_transpose1d, 2, 3, 9, 1, outs=2, groups=1, stride=2, dtype=dtype)
-        yield case(checks.conv1d, 1, 2, 30000, 2, outs=2, groups=1, stride=14000, dtype=dtype, precision="highest")
+        yield case(
+            checks.conv1d,
+            1,
+            2,
+            30000,
+            2,
+            outs=2,
+            groups=1,
+            stride=14000,
+            dtype=dtype,
+            precision="highest",
+        )
     for dtype in (F16, BF16):
         yield case(checks.dropout, (3, 101), dtype=dtype, residual_dtype=F32)
     for dtype in (F16, BF16, F32):
@@ -65,7 +104,16 @@ def cases():
         for channels, width in [(12, 4), (6, 9), (5, 7), (6, 15), (5, 31)]:
             yield case(conv, 3, channels, 301, width, padding=(width // 2, 1), data_format="NLC")
         for width in (7, 15, 31):
-            yield case(checks.conv1d, 3, 6, 301, width, padding=(width // 2, 1), data_format="NLC", dtype=dtype)
+            yield case(
+                checks.conv1d,
+                3,
+                6,
+                301,
+                width,
+                padding=(width // 2, 1),
+                data_format="NLC",
+                dtype=dtype,
+            )
         yield case(conv, 3, 6, 301, 31, padding=(15, 15), data_format="NLC")
         for padding in [(3, 0), (3, 3), (7, 7), (15, 15)]:
             for length in (701, 704):

@@ -31,12 +31,14 @@ def check_ranks(
 ) -> None:
     if x.ndim not in (2, 3):
         raise ValueError(
-            f'{function}: x has shape {x.shape}, but data_format="{data_format}" needs 3 axes, or 2 '
+            f'{function}: x has shape {x.shape}, but data_format="{data_format}" needs 3 axes, or '
+            "2 "
             "without the batch."
         )
     if weight.ndim != 3 or weight.shape[2] == 0:
         raise ValueError(
-            f"{function}: weight has shape {weight.shape}, but must be {layout} with a width of 1 or more."
+            f"{function}: weight has shape {weight.shape}, but must be {layout} with a width of 1 "
+            "or more."
         )
 
 
@@ -58,7 +60,8 @@ def check_channels(
 def check_bias(function: str, bias: Any, channels: int) -> None:
     if bias is not None and bias.shape != (channels,):
         raise ValueError(
-            f"{function}: bias has shape {bias.shape}, but must be ({channels},): one value for each output channel."
+            f"{function}: bias has shape {bias.shape}, but must be ({channels},): one value for "
+            "each output channel."
         )
 
 
@@ -87,7 +90,8 @@ def padding_of(function: str, value: Any) -> tuple[int, int] | str:
     pair = inner if arguments.is_sequence(inner) else (inner, inner)
     if len(pair) != 2:
         raise ValueError(
-            f'{function}: padding must be an int, (low, high), "valid", "same" or "causal", got {value!r:.80}.'
+            f'{function}: padding must be an int, (low, high), "valid", "same" or "causal", got '
+            f"{value!r:.80}."
         )
     low, high = (arguments.integer(function, "padding", side) for side in pair)
     return low, high

@@ -157,7 +157,8 @@ def _sequences(given: _Sequences, x: jax.Array, geometry: Geometry) -> _Sequence
             )
     if given.initial_segment_ids is not None and given.segment_ids is None:
         raise ValueError(
-            f"{_NAME}: initial_segment_ids was given, but segment_ids is None. Pass both or neither."
+            f"{_NAME}: initial_segment_ids was given, but segment_ids is None. Pass both or "
+            "neither."
         )
     lengths = _integers("lengths", given.lengths, (batch,), "[batch]")
     if lengths is not None and isinstance(length, int) and arguments.is_readable(given.lengths):
@@ -230,11 +231,13 @@ def causal_conv1d(  # type: ignore[misc]
     data_format = checks.data_format_of(_NAME, data_format)
     if x.ndim != 3:
         raise ValueError(
-            f"{_NAME}: x has shape {x.shape}, but needs 3 axes ({data_format}). For a decoding step, add a length axis of size 1."
+            f"{_NAME}: x has shape {x.shape}, but needs 3 axes ({data_format}). For a decoding "
+            "step, add a length axis of size 1."
         )
     if weight.ndim < 2 or weight.shape[1:-1] not in ((), (1,)) or weight.shape[-1] == 0:
         raise ValueError(
-            f"{_NAME}: weight has shape {weight.shape}, but must be [channels, width] or [channels, 1, width]."
+            f"{_NAME}: weight has shape {weight.shape}, but must be [channels, width] or "
+            "[channels, 1, width]."
         )
     checks.check_channels(_NAME, x, data_format, weight.shape[0], f"weight {weight.shape}")
     checks.check_bias(_NAME, bias, weight.shape[0])

@@ -1,9 +1,19 @@
-"""When `"auto"` leaves a dense convolution to XLA. `python -m bench --choice` measures the rule."""
+"""When `"auto"` leaves a dense convolution to XLA. `python -m bench --choice` measures the rule.
 
+Each function gives the reason for XLA, or None for this package's kernel.
+"""
+
+import math
 from typing import NamedTuple
 
 from jax_ops._conv.geometry import Geometry
 from jax_ops._core.kernel import Shape, Struct
+from jax_ops._core.lowering import bounded
+
+# Below this many products, a float32 layer's time is that of its launches, and XLA makes more.
+_FEW_PRODUCTS = 150_000_000
+# With channels first cuDNN turns both arrays, which only this many channels pay for.
+_WIDE_CHANNELS_FIRST = 256
 
 
 class Layer(NamedTuple):
@@ -13,9 +23,79 @@ class Layer(NamedTuple):
     groups: int
     exact: bool
 
+    @property
+    def lengths(self) -> tuple[int, int]:
+        length = self.x.shape[self.geometry.length_axis]
+        return length, self.geometry.out_length(length, self.weight[2])
+
+    @property
+    def narrowest(self) -> int:
+        return min(self.weight[:2])
+
+    @property
+    def is_unrounded(self) -> bool:
+        return self.x.dtype.itemsize == 8 or (self.x.dtype.itemsize == 4 and self.exact)
+
+    @property
+    def suits_cudnn(self) -> bool:
+        """Groups and a single channel never do, and a small float32 layer does not."""
+        products = bounded(self.x.shape[0] * self.lengths[1] * math.prod(self.weight))
+        small = self.x.dtype.itemsize == 4 and products < _FEW_PRODUCTS
+        return self.groups == 1 and self.narrowest > 1 and not small
+
+    @property
+    def is_cudnn_layout(self) -> bool:
+        vector = 16 // self.x.dtype.itemsize
+        return self.geometry.channels_last and not any(n % vector for n in self.weight[:2])
+
+    @property
+    def has_odd_rows(self) -> bool:
+        """Whether rows of 16-bit elements begin in the middle of a word."""
+        odd = any(bounded(length) % 2 for length in self.lengths)
+        return odd and self.x.dtype.itemsize == 2 and not self.geometry.channels_last
+
+    def is_wide(self, with_channels_last: int) -> bool:
+        return self.narrowest >= (
+            with_channels_last if self.is_cudnn_layout else _WIDE_CHANNELS_FIRST
+        )
+
+
+_UNROUNDED = "the kernels for true float32 and float64 are not tuned"
+_WIDE = "cuDNN is faster on this many channels"
+_STRIDED = "cuDNN is faster on strided layers with channels last"
+_ODD = "cuDNN is faster on 16-bit rows of odd length"
+
+
+def _for_product(layer: Layer, fewest_strided_channels: int) -> str | None:
+    if layer.is_unrounded:
+        return _UNROUNDED
+    if not layer.suits_cudnn:
+        return None
+    if layer.is_wide(64):
+        return _WIDE
+    if (
+        layer.is_cudnn_layout
+        and layer.geometry.stride > 1
+        and layer.weight[1] >= fewest_strided_channels
+    ):
+        return _STRIDED
+    return _ODD if layer.has_odd_rows else None
+
 
 def for_forward(layer: Layer) -> str | None:
-    return None
+    return _for_product(layer, 0)
 
 
-for_input_gradient = for_weight_gradient = for_forward
+def for_input_gradient(layer: Layer) -> str | None:
+    return _for_product(layer, 32)
+
+
+def for_weight_gradient(layer: Layer) -> str | None:
+    if layer.is_unrounded:
+        return _UNROUNDED
+    # XLA's weight gradient of a dilated layer is up to 100 times slower than the kernel.
+    if not layer.suits_cudnn or layer.geometry.dilation > 1:
+        return None
+    if layer.is_wide(128):
+        return _WIDE
+    return _ODD if layer.has_odd_rows and layer.narrowest >= 64 else None

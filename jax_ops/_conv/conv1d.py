@@ -101,7 +101,8 @@ def conv1d(
     out_channels, group_channels, width = weight.shape
     if out_channels % groups:
         raise ValueError(
-            f"conv1d: groups={groups} must divide the {out_channels} output channels of weight {weight.shape}."
+            f"conv1d: groups={groups} must divide the {out_channels} output channels of weight "
+            f"{weight.shape}."
         )
     needed_by = f"weight {weight.shape} with groups={groups}"
     checks.check_channels("conv1d", x, data_format, group_channels * groups, needed_by)
@@ -116,7 +117,8 @@ def conv1d(
     padding_mode = arguments.option("conv1d", "padding_mode", padding_mode, _JNP_MODES)
     if padding_mode != "zeros" and length == 0 and max(low, high) > 0:
         raise ValueError(
-            f'conv1d: padding_mode="{padding_mode}" has nothing to repeat in x of shape {x.shape}. Use "zeros".'
+            f'conv1d: padding_mode="{padding_mode}" has nothing to repeat in x of shape '
+            f'{x.shape}. Use "zeros".'
         )
     options = _Options(
         Geometry(stride, dilation, low, high, data_format == "NLC"),

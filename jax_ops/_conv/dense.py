@@ -77,7 +77,7 @@ class _Dense(Kernel):
 def _unrounded(
     function: Callable[..., jax.Array], signal: jax.Array, other: jax.Array
 ) -> jax.Array:
-    """`function` in the accumulator's type. A GPU keeps the signal's, in which it is twice as fast."""
+    """`function` in the accumulator's type. A GPU keeps the signal's, which is faster."""
     wide = accumulator(signal.dtype)
 
     def in_type(dtype: Any, signal: jax.Array, other: jax.Array) -> jax.Array:

@@ -79,7 +79,8 @@ def conv_transpose1d(
     channels, outs, width = weight.shape
     if channels % groups:
         raise ValueError(
-            f"{_NAME}: groups={groups} must divide the {channels} input channels of weight {weight.shape}."
+            f"{_NAME}: groups={groups} must divide the {channels} input channels of weight "
+            f"{weight.shape}."
         )
     checks.check_channels(_NAME, x, data_format, channels, f"weight {weight.shape}")
     checks.check_bias(_NAME, bias, outs * groups)
@@ -96,14 +97,16 @@ def conv_transpose1d(
         )
     if extra >= max(stride, dilation):
         raise ValueError(
-            f"{_NAME}: output_padding={extra} must be less than stride={stride} or dilation={dilation}."
+            f"{_NAME}: output_padding={extra} must be less than stride={stride} or "
+            f"dilation={dilation}."
         )
     excess = (width - 1) * dilation + 1 - stride
     low, high = _trims(sides, excess)
     whole = x.shape[-2 if data_format == "NLC" else -1] * stride + excess + extra
     if whole < low + high:
         raise ValueError(
-            f"{_NAME}: padding={padding!r} trims {low + high} positions, but x of shape {x.shape} gives only {whole}. Trim fewer."
+            f"{_NAME}: padding={padding!r} trims {low + high} positions, but x of shape {x.shape} "
+            f"gives only {whole}. Trim fewer."
         )
     geometry = Geometry(stride, dilation, low, high - extra, data_format == "NLC")
     kernel = DenseTranspose(

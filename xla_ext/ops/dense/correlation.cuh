@@ -73,21 +73,22 @@ struct TensorCorrelation {
   }
 
   // Rows past the last repeat the first.
-  JAX_OPS_DEVICE int row_offset(const Me& me, int tile, int half) const {
+  JAX_OPS_DEVICE int row_offset(const Me& me, int skew, int tile, int half) const {
     const InputPlan& input = plan.input;
     const auto [tap, channel] =
         plan.channels.divide(me.row(tile, reads_matrices() ? me.lane & 8 : me.lane / 4 + 8 * half));
     const int window =
         reads_matrices() ? me.lane % 8 + me.lane / 16 * 8 : me.lane % 4 * Me::kPerWord;
-    return window * input.window_bytes +
-           (tap < input.taps ? tap * input.tap_bytes + channel * input.channel_bytes : 0);
+    const int own = tap < input.taps ? tap * input.tap_bytes + channel * input.channel_bytes +
+                                           input.gaps_before(skew + tap * input.tap_positions)
+                                     : input.gaps_before(skew);
+    return window * input.window_bytes + skew * input.position_bytes + own;
   }
 
   JAX_OPS_DEVICE void multiply(Me& me, const Tile& at, const char* stage) const {
     const int windows = least<int64_t>(c.count - at.window, plan.input.windows),
               pitch = plan.input.window_bytes;
-    const char* x = readable_input<T>(plan, stage) +
-                    at.template skew<T>(c, plan.input) * plan.input.position_bytes;
+    const char* x = readable_input<T>(plan, stage);
     const bool busy = (me.first_row & -kTileRows) < plan.input.channels * plan.input.taps;
     const Range steps = me.share(busy ? (windows + Me::kStep - 1) / Me::kStep : 0);
     // dy is zero past its end, but x need not be finite there.
@@ -99,9 +100,7 @@ struct TensorCorrelation {
             for (int tile = 0; tile < kTiles; ++tile)
               read_tile(me.offsets[tile], x + step * Me::kStep * pitch, rows[tile]);
           },
-          [&](int step, Rows& rows) {
-            me.keep_first(windows - step * Me::kStep, rows);
-          },
+          [&](int step, Rows& rows) { me.keep_first(windows - step * Me::kStep, rows); },
           windows / Me::kStep);
     };
     const auto in_either_order = [&](auto read_tile) {
@@ -192,7 +191,10 @@ struct TensorCorrelation {
     Me me(plan);
     const Tile tile = own_tile();
     const bool sums_dy = c.sums.of[1].data && tile.channel == 0 && tile.tap == 0;
-    me.set_offsets([&](int index, int half) { return row_offset(me, index, half); });
+    // Tiles of windows are whole vectors apart, so all have the same skew.
+    me.set_offsets([&](int index, int half) {
+      return row_offset(me, tile.template skew<T>(c, plan.input), index, half);
+    });
     me.clear();
     float bias = 0;
     const int count = (plan.items - 1 - tile.part) / unsigned(plan.parts) + 1;

@@ -45,9 +45,18 @@ struct InputPlan {
   bool turned;
   int turned_pitch, turns;
   SmallDivider octets, runs;
+  // With an even stride, a vector is skipped every 2^gap_bits positions, or else all windows would
+  // begin in the same banks.
+  int gap_bits, tap_positions;
   int channel_bytes, position_bytes, tap_bytes,
       window_bytes;  // from one to the next, as teams read
+
+  JAX_OPS_INLINE int gaps_before(int position) const {
+    return (position >> gap_bits) * kVectorBytes;
+  }
 };
+
+inline constexpr int kNoGaps = 30;
 
 // What the two kernels share. The teams share out the block's rows, and 2^split_bits of them share
 // out the steps of the same rows.
@@ -73,7 +82,7 @@ inline constexpr int kColumnTableBytes = 128 * (16 + 4);
 struct ProductPlan : BlockPlan {
   bool unfolded;  // each tap is staged as a channel of its own, so few channels still fill a step
   bool overlaid;  // likewise, but those channels overlap in one line of x
-  int advance;  // windows from one tile to the next
+  int advance;    // windows from one tile to the next
   int channels, taps;  // of a stage's reduction index
   int items, table_offset;
   int packed_bytes;  // the weights are first laid out stage by stage in the workspace, unless 0
@@ -111,7 +120,8 @@ struct Matrix {
 inline constexpr int kSmallThreads = kMaxTeams * kTeamThreads, kSmallColumns = 16, kSmallShapes = 4;
 inline constexpr int kPanelTerms = device::kPanelLineBytes / sizeof(float);
 
-// Each result is a line of `rows` times a line of `columns`, and the results' terms are the columns.
+// Each result is a line of `rows` times a line of `columns`, and the results' terms are the
+// columns.
 struct SmallPlan {
   device::Grid grid;
   int shape, panels, outs;

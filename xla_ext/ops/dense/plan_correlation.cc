@@ -80,9 +80,11 @@ std::optional<Candidate> try_choice(const Correlation& c, Choice choice, int64_t
       steps * most(busy * choice.teams, busy + 50) + copied / 40.0 + 100 * choice.teams;
   const double block = ceil_div(items, parts) * stage + plan.rows * shape.columns / 4.0;
   const double finish = parts > 1 ? 3000 + parts * (c.sums.of[0].count / 400.0) : 0;
-  // A last wave that leaves blocks alone on their multiprocessors is hardly shorter than a full one.
+  // A last wave that leaves blocks alone on their multiprocessors is hardly shorter than a full
+  // one.
   const int64_t sharing = least<int64_t>(blocks, ceil_div(tiles * parts, kNominalMultiprocessors));
-  return Candidate{plan, ceil_div(tiles * parts, resident) * sharing * block * overlap(sharing) + finish};
+  return Candidate{plan,
+                   ceil_div(tiles * parts, resident) * sharing * block * overlap(sharing) + finish};
 }
 
 }  // namespace

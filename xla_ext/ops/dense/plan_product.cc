@@ -24,7 +24,7 @@ int64_t items_of(const Product& p, Choice choice) {
 }
 
 // Rough clock cycles: the steps, the copies from L2, the results, and an item's own latency.
-double cost_of(const Product& p, Choice choice) {
+double cost_of(const Product& p, Choice choice, int shared_bytes) {
   const TeamShape shape = kShapes[choice.shape];
   const double steps = ceil_div(p.channels * p.taps * p.element_bytes, kStepBytes);
   const double busy = step_cycles(shape), rows = least<int64_t>(choice.rows(), p.count);
@@ -32,21 +32,34 @@ double cost_of(const Product& p, Choice choice) {
       steps * kStepBytes * shape.columns + rows * p.stride * p.channels * p.element_bytes;
   const double item = steps / (1 << choice.split_bits) * most(busy * choice.teams, busy + 50) +
                       copied / 40 + choice.rows() * shape.columns / 16.0 + 100 * choice.teams;
-  const bool too_long = !p.x.channels_last() && p.channels > 1 &&
-                        rows * p.stride * p.element_bytes > device::Boxes::kMaxLineBytes * 7 / 8;
-  return ceil_div(items_of(p, choice), kNominalMultiprocessors) * item * overlap(choice.blocks) * (too_long ? 1.5 : 1);
+  // Lines too long for a box are copied more slowly, and those too long for a stage much more so.
+  const double span = rows * p.stride, line = span * p.element_bytes;
+  const double thinnest = span * (p.x.channels_last()    ? 2 * 48
+                                  : p.element_bytes == 2 ? 2 * 32 + 48
+                                                         : 2 * 32);
+  const bool unboxed = !p.x.channels_last() && line > device::Boxes::kMaxLineBytes * 7 / 8;
+  const double penalty = p.channels == 1                                             ? 1
+                         : thinnest > 0.6 * block_bytes(choice.blocks, shared_bytes) ? 4
+                         : unboxed                                                   ? 1.5
+                                                                                     : 1;
+  return ceil_div(items_of(p, choice), kNominalMultiprocessors) * item * overlap(choice.blocks) *
+         penalty;
 }
 
-Choice choose(const Product& p) {
+Choice choose(const Product& p, int shared_bytes) {
   Choice best{};
   double lowest = 0;
   for (int shape = 0; shape < (p.fold ? 1 : int{std::size(kShapes)}); ++shape) {
     // The narrowest tile does little with each stage, which must then be large.
     const int blocks = shape == 0 ? 2 : kShapes[shape].resident() / 2;
-    for (const Choice choice : {Choice{shape, 4, 0, 1}, {shape, 4, 1, 1}, {shape, 4, 2, 1}, {shape, 2, 0, blocks}, {shape, 2, 1, blocks}}) {
-      // Teams split the steps of four only where each block has a multiprocessor to itself.
-      if (items_of(p, choice) > kNominalMultiprocessors ? choice.teams == 4 && choice.split_bits : choice.teams != 4) continue;
-const double cost = cost_of(p, choice);
+    for (const Choice choice : {Choice{shape, 4, 0, 1},
+                                {shape, 4, 1, 1},
+                                {shape, 4, 2, 1},
+                                {shape, 2, 0, blocks},
+                                {shape, 2, 1, blocks}}) {
+      // Two teams are too few for a block that has a multiprocessor to itself.
+      if (choice.teams == 2 && items_of(p, choice) <= kNominalMultiprocessors) continue;
+      const double cost = cost_of(p, choice, shared_bytes);
       if (lowest == 0 || cost < lowest) best = choice, lowest = cost;
     }
   }
@@ -65,7 +78,9 @@ bool plan_stage(ProductPlan& plan, const Windows& w, bool columns_first, int buf
                 int64_t memory) {
   const int64_t step = kStepBytes / w.element_bytes, columns = kShapes[plan.shape].columns;
   const auto input = [&](int64_t channels, int64_t taps) {
-    return InputSize(w, channels, taps, least<int64_t>(plan.rows, w.count + plan.rows - plan.advance), w.element_bytes == 4 && !w.x.channels_last());
+    return InputSize(w, channels, taps,
+                     least<int64_t>(plan.rows, w.count + plan.rows - plan.advance),
+                     w.element_bytes == 4 && !w.x.channels_last());
   };
   const auto fits = [&](int64_t channels, int64_t taps) {
     const InputSize size = input(channels, taps);
@@ -74,8 +89,8 @@ bool plan_stage(ProductPlan& plan, const Windows& w, bool columns_first, int buf
                       memory);
   };
   const int64_t steps = ceil_div(w.channels, step);
-  const int64_t fewest =
-      w.x.channels_last() ? balanced(steps, steps == 3 ? 3 : kPositionBytes / kStepBytes) : 1;
+  const int64_t wanted = steps == 3 ? 3 : balanced(steps, kPositionBytes / kStepBytes);
+  const int64_t fewest = w.x.channels_last() && fits(wanted * step, 1) ? wanted : 1;
   const int64_t most_taps =
       largest(least(w.taps, memory), [&](int64_t n) { return fits(fewest * step, n); });
   if (most_taps == 0) return false;
@@ -101,11 +116,14 @@ bool plan_stage(ProductPlan& plan, const Windows& w, bool columns_first, int buf
 }
 
 // One channel's taps are one stage, padded to whole steps.
-bool plan_overlaid(ProductPlan& plan, const Windows& w, bool columns_first, int buffers, int64_t memory) {
+bool plan_overlaid(ProductPlan& plan, const Windows& w, bool columns_first, int buffers,
+                   int64_t memory) {
   const int64_t step = kStepBytes / w.element_bytes, taps = round_up(w.taps, step);
   const InputSize input(w, 1, taps, least<int64_t>(plan.rows, w.count), false);
   const int64_t columns_bytes = panel_bytes(kShapes[plan.shape].columns, taps * w.element_bytes);
-  if (w.channels != 1 || w.x.channels_last() || input.segments > 1 || !stages_fit(input, columns_bytes, buffers, memory)) return false;
+  if (w.channels != 1 || w.x.channels_last() || input.segments > 1 ||
+      !stages_fit(input, columns_bytes, buffers, memory))
+    return false;
   plan.input = input.plan(w, plan.grid.threads);
   plan.input.channel_bytes = plan.input.tap_bytes;
   plan.channels = taps, plan.taps = 1, plan.columns_bytes = columns_bytes;
@@ -147,7 +165,7 @@ void plan_results(ProductPlan& plan, const Product& p) {
   const bool in_fours =
       whole || (p.phases % 4 == 0 && p.out_stride % 4 == 0 && p.out_offset % 4 == 0);
   plan.vector_results = last ? p.outs % 4 == 0 : in_fours && p.y.length % 4 == 0;
-  plan.plain_results = whole && plan.split_bits == 0 && p.activation.kind == Activation::kNone &&
+  plan.plain_results = whole && plan.split_bits == 0 &&
                        (plan.vector_results || (!last && plan.rows <= plan.grid.threads));
 }
 
@@ -156,7 +174,7 @@ void plan_results(ProductPlan& plan, const Product& p) {
 std::optional<ProductPlan> plan_product(const Product& p, int64_t workspace_bytes,
                                         int shared_bytes) {
   if (!suits_tensor_cores(p) || p.at.set > kMaxCount) return {};
-  const Choice choice = choose(p);
+  const Choice choice = choose(p, shared_bytes);
   const int64_t items = items_of(p, choice);
   if (items > kMaxCount / (p.channels * p.taps / 64 + 1)) return {};
   ProductPlan plan{};

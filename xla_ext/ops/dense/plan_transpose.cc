@@ -12,7 +12,8 @@ int64_t floor_div(int64_t a, int64_t b) { return a / b - (a % b < 0); }
 std::optional<Product> folded(const Product& p) {
   constexpr int64_t kMostTaps = 8, kLongestReach = 24;
   const bool plain = p.outs == 1 && p.stride == 1 && p.out_stride == 1 && p.channels > 1;
-  if (!plain || p.taps < 2 || p.taps > kMostTaps || (p.taps - 1) * p.dilation > kLongestReach) return {};
+  if (!plain || p.taps < 2 || p.taps > kMostTaps || (p.taps - 1) * p.dilation > kLongestReach)
+    return {};
   Product part = p;
   part.outs = p.taps, part.at.out = p.at.tap, part.fold = p.dilation, part.taps = 1;
   return part;

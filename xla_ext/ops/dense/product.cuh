@@ -100,17 +100,39 @@ struct TensorProduct {
           },
           trim, whole);
     };
-    if (reads_matrices()) {
-      run([&](const int (&own)[2], const char* from, uint32_t (&words)[4]) { device::read_matrices<false>(from + own[0], words); }, [](int, auto&) {}, INT32_MAX);
+    if (kIsHalf<T> && input.gap_bits != kNoGaps) {
+      const int skew = at.skew<T>(p, input);
+      me.template multiply<false>(
+          steps, stage, N,
+          [&](int step, typename Me::Rows& rows) {
+            const auto [tap, within] = plan.steps_of_tap.divide(step);
+            const int position = skew + tap * input.tap_positions;
+            const char* from = x + position * input.position_bytes + input.gaps_before(position) +
+                               within * kStepBytes;
+            JAX_OPS_UNROLL
+            for (int tile = 0; tile < kTiles; ++tile)
+              device::read_matrices<false>(from + me.offsets[tile][0], rows[tile]);
+          },
+          [](int, auto&) {}, INT32_MAX);
+    } else if (reads_matrices()) {
+      run([&](const int (&own)[2], const char* from,
+              uint32_t (&words)[4]) { device::read_matrices<false>(from + own[0], words); },
+          [](int, auto&) {}, INT32_MAX);
     } else {
       // Past the last overlaid tap the weights are zero, but x need not be finite.
       const int terms = plan.overlaid ? int(p.taps) : INT32_MAX;
-      run([&](const int (&own)[2], const char* from, uint32_t (&words)[4]) { read_elements<T>(from, own, pitch, words); },
-          [&](int step, typename Me::Rows& rows) { if (plan.overlaid) me.keep_first(terms - step * Me::kStep, rows); }, terms / Me::kStep);
+      run([&](const int (&own)[2], const char* from,
+              uint32_t (&words)[4]) { read_elements<T>(from, own, pitch, words); },
+          [&](int step, typename Me::Rows& rows) {
+            if (plan.overlaid) me.keep_first(terms - step * Me::kStep, rows);
+          },
+          terms / Me::kStep);
     }
   }
 
-  JAX_OPS_DEVICE bool reads_matrices() const { return plan.input.channels_last || (kIsHalf<T> && plan.input.turned); }
+  JAX_OPS_DEVICE bool reads_matrices() const {
+    return plan.input.channels_last || (kIsHalf<T> && plan.input.turned);
+  }
 
   // Rows past the last window repeat it.
   JAX_OPS_DEVICE int row_offset(const Me& me, int tile, int half) const {
@@ -118,8 +140,8 @@ struct TensorProduct {
     const bool matrices = reads_matrices();
     const int row =
         least(me.row(tile, matrices ? me.lane % 16 : me.lane / 4 + 8 * half), input.windows - 1);
-    return row * input.window_bytes +
-           (matrices ? me.lane / 16 * kVectorBytes : me.lane % 4 * Me::kPerWord * input.channel_bytes);
+    return row * input.window_bytes + (matrices ? me.lane / 16 * kVectorBytes
+                                                : me.lane % 4 * Me::kPerWord * input.channel_bytes);
   }
 
   JAX_OPS_DEVICE void operator()() const {
@@ -135,7 +157,8 @@ struct TensorProduct {
       const int first_column = item.column_tile * N,
                 columns = least(N, int(p.outs) * int(p.phases) - first_column);
       const float bias = results.fetch_bias(item, first_column);
-      const bool busy = (me.first_row & -kTileRows) < p.count + (plan.rows - plan.advance) - item.window;
+      const bool busy =
+          (me.first_row & -kTileRows) < p.count + (plan.rows - plan.advance) - item.window;
       Corner at = item;
       char* stage;
       int index = 0;
@@ -154,7 +177,10 @@ struct TensorProduct {
       float* staged = reinterpret_cast<float*>(stage);
       me.drain(
           staged, columns, [&](int tile, int half) { return me.row(tile, me.lane / 4 + 8 * half); },
-          [&](int first) { N == 8 && p.fold ? results.store_folded(staged, item) : results.store(staged, first, columns); });
+          [&](int first) {
+            N == 8 && p.fold ? results.store_folded(staged, item)
+                             : results.store(staged, first, columns);
+          });
     }
   }
 };

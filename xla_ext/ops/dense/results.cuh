@@ -78,7 +78,7 @@ struct Results {
     }
   }
 
-// The same with no activation, splits or interleaved phases. A thread keeps its place along y's
+  // The same with no splits or interleaved phases. A thread keeps its place along y's
   // contiguous axis, and steps along the other.
   template <int V, bool kColumnsFirst>
   JAX_OPS_DEVICE void store_plain(const float* staged, int first, int columns) const {
@@ -95,18 +95,28 @@ struct Results {
     const float *from = staged + row * plan.row_pitch + column * plan.column_pitch,
                 *bias = biases() + first + column;
     const int pitch = step * (kColumnsFirst ? plan.row_pitch : plan.column_pitch);
-    const int64_t stride =
-        step * (kColumnsFirst ? p.y.position_stride : p.y.channel_stride) * int{sizeof(T)};
-    T* y = static_cast<T*>(p.y.data) + to.offset + row * p.y.position_stride;
+    const int64_t stride = step * (kColumnsFirst ? p.y.position_stride : p.y.channel_stride);
+    int64_t offset = to.offset + row * p.y.position_stride;
     auto offsets = Pack < float, kColumnsFirst ? V : 1 > ::load_shared(bias);
-    JAX_OPS_UNROLL_BY_4
-    for (int i = start >> bits; i < end;
-         i += step, from += pitch, bias += step, y = device::advanced(y, stride)) {
+    const auto next = [&](float (&values)[V]) {
       if constexpr (!kColumnsFirst) offsets = offsets.load_shared(bias);
       const auto sums = Pack<float, V>::load_shared(from);
-      float values[V];
       JAX_OPS_UNROLL
       for (int v = 0; v < V; ++v) values[v] = sums[v] + offsets[v * kColumnsFirst];
+      from += pitch, bias += step;
+    };
+    float values[V];
+    if (p.activation.kind != Activation::kNone) {
+      JAX_OPS_ROLLED
+      for (int i = start >> bits; i < end; i += step, offset += stride)
+        next(values), finish(values, offset);
+      return;
+    }
+    T* y = static_cast<T*>(p.y.data) + offset;
+    JAX_OPS_UNROLL_BY_4
+    for (int i = start >> bits; i < end;
+         i += step, y = device::advanced(y, stride * int{sizeof(T)})) {
+      next(values);
       Pack<T, V>::of(values).store(y);
     }
   }
@@ -114,7 +124,9 @@ struct Results {
   // The taps are one chunk of columns.
   JAX_OPS_DEVICE void store_folded(const float* staged, const Corner& at) const {
     const int rows = least<int64_t>(p.count - at.window, plan.advance);
-    const float bias = p.bias.data ? load_as<float>(p.bias.data, p.bias.type, at.group * p.bias.group_stride + at.set) : 0;
+    const float bias = p.bias.data ? load_as<float>(p.bias.data, p.bias.type,
+                                                    at.group * p.bias.group_stride + at.set)
+                                   : 0;
     JAX_OPS_ROLLED
     for (int row = device::thread_index(); row < rows; row += device::thread_count()) {
       float total[1] = {bias}, sum[1];

@@ -64,6 +64,7 @@ inline int64_t odd_pitch(int64_t bytes, int unit) { return (ceil_div(bytes, unit
 struct InputSize {
   int64_t channels, taps, windows, piece, segments, span, lines, line_bytes, pitch;
   int64_t boxes = 1, box_lines, turned_pitch = 0;
+  int gap_bits = kNoGaps;
 
   // `spread` is for lanes that read eight adjacent words of four lines, not four of eight.
   InputSize(const Windows& w, int64_t channels, int64_t taps, int64_t windows, bool spread)
@@ -87,12 +88,15 @@ struct InputSize {
       if (w.element_bytes == 2 && channels % 8 == 0)
         span = round_up(span, 32), turned_pitch = odd_pitch(2 * channels, 16);
     }
+    if (turned_pitch && w.stride % 2 == 0) gap_bits = std::countr_zero<uint64_t>(w.stride);
     pitch = odd_pitch(turned_pitch ? 2 * span : line_bytes, spread ? 32 : 16);
   }
 
   // In floating point, since a wild stride would overflow.
   double bytes() const { return segments * (1.0 * boxes * box_lines * pitch + 128); }
-  double turned_bytes() const { return 1.0 * segments * span * turned_pitch; }
+  double turned_bytes() const {
+    return 1.0 * segments * span * turned_pitch + (segments * span >> gap_bits) * kVectorBytes;
+  }
 
   // Whether boxes can copy it, if the array is aligned.
   bool fits_boxes() const {
@@ -114,7 +118,9 @@ struct InputSize {
     plan.tap_bytes = segments == 1 && taps > 1 ? w.dilation * plan.position_bytes
                      : plan.turned             ? span * turned_pitch
                                                : plan.segment_bytes;
-    plan.window_bytes = windows == 1 ? 0 : w.stride * plan.position_bytes;
+    plan.gap_bits = gap_bits, plan.tap_positions = plan.tap_bytes / plan.position_bytes;
+    plan.window_bytes =
+        windows == 1 ? 0 : w.stride * plan.position_bytes + plan.gaps_before(w.stride);
     return plan;
   }
 };
@@ -122,7 +128,8 @@ struct InputSize {
 // A GPU with little shared memory gives it all to one block.
 inline int64_t block_bytes(int blocks, int shared_bytes) {
   constexpr int kReserved = 1024;
-  return (shared_bytes + kReserved) / (shared_bytes > device::kLeastSharedBytes ? blocks : 1) - kReserved - kArrivalsBytes;
+  return (shared_bytes + kReserved) / (shared_bytes > device::kLeastSharedBytes ? blocks : 1) -
+         kReserved - kArrivalsBytes;
 }
 
 // The size of panels that hold `lines` of `bytes`.

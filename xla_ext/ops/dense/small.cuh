@@ -29,57 +29,58 @@ template <int kLines>
 class Gatherer {
  public:
   JAX_OPS_DEVICE Gatherer(const Matrix& matrix, int group, int set, int first) : matrix_(matrix) {
-    const unsigned me = device::thread_index(), line = matrix.terms_adjacent ? me / kPanelTerms : me % 16;
+    const unsigned me = device::thread_index(),
+                   line = matrix.terms_adjacent ? me / kPanelTerms : me % 16;
     term_ = matrix.terms_adjacent ? me % kPanelTerms : me / 16;
     place_ = device::panel_offset(kLines, line, 4 * term_);
     JAX_OPS_UNROLL
     for (int i = 0; i < kLines / 16; ++i) {
       const Entry entry(matrix.lines, first + line + 16 * i);
-      from_[i] = device::keep(static_cast<const float*>(matrix.data) + origin_of(matrix, group, set) + entry.offset);
+      from_[i] = device::keep(static_cast<const float*>(matrix.data) +
+                              origin_of(matrix, group, set) + entry.offset);
       positions_[i] = entry.position;
     }
   }
 
-  JAX_OPS_DEVICE void load(int first_term, uint32_t (&words)[kLines / 16]) const {
+  JAX_OPS_DEVICE void copy(int first_term, char* panel) const {
     const Entry term(matrix_.terms, first_term + term_);
     JAX_OPS_UNROLL
     for (int i = 0; i < kLines / 16; ++i) {
-      words[i] = 0;
-      device::read_if<4>(unsigned(positions_[i] + term.position) < unsigned(matrix_.length), from_[i] + term.offset, words + i);
+      device::copy_async<4>(panel + place_ + 16 * i * device::kPanelLineBytes,
+                            from_[i] + term.offset,
+                            unsigned(positions_[i] + term.position) < unsigned(matrix_.length));
     }
   }
 
-  JAX_OPS_DEVICE void store(const uint32_t (&words)[kLines / 16], char* panel) const {
-    JAX_OPS_UNROLL
-    for (int i = 0; i < kLines / 16; ++i) device::write_shared<4>(panel + place_ + 16 * i * device::kPanelLineBytes, words + i);
-  }
-
-private:
+ private:
   const Matrix& matrix_;
   const float* from_[kLines / 16];
   int positions_[kLines / 16], term_, place_;
 };
 
 // A float32 product or correlation so small that its time is all latency. A block gathers both
-// matrices of its tile, im2col and all, with most loads in flight at once. Its teams share out the
+// matrices of its tile, im2col and all, with every copy in flight at once. Its teams share out the
 // panels, and no second kernel is needed.
 template <int kShape>
 struct Small {
   static constexpr int kThreads = kSmallThreads, kMinBlocks = 1, N = (kShape + 1) * kSmallColumns;
-  static constexpr int kRowPanel = kTileRows * device::kPanelLineBytes, kColumnPanel = N * device::kPanelLineBytes;
+  static constexpr int kRowPanel = kTileRows * device::kPanelLineBytes,
+                       kColumnPanel = N * device::kPanelLineBytes;
   static constexpr int kPitch = kTileRows + 4, kSharers = kThreads / N;
-  static constexpr int kBatch = N == 16 ? 13 : N == 64 ? 4 : 8;  // panels that registers hold
 
   SmallPlan plan;
 
-  JAX_OPS_DEVICE void multiply(const char* rows, const char* columns, int panels, float (&sums)[1][N / 2]) const {
-    const int lane = device::thread_index() % kWarp, warp = device::from_lane(device::thread_index() / kWarp, 0);
+  JAX_OPS_DEVICE void multiply(const char* rows, const char* columns, int panels,
+                               float (&sums)[1][N / 2]) const {
+    const int lane = device::thread_index() % kWarp,
+              warp = device::from_lane(device::thread_index() / kWarp, 0);
     JAX_OPS_ROLLED
     for (int panel = warp / 4; panel < panels; panel += kMaxTeams) {
       uint32_t words[4][1][4];
       JAX_OPS_UNROLL
       for (int step = 0; step < 4; ++step) {
-        const int place = device::panel_offset(kTileRows, warp % 4 * 16 + lane % 16, step * kStepBytes + lane / 16 * kVectorBytes);
+        const int place = device::panel_offset(kTileRows, warp % 4 * 16 + lane % 16,
+                                               step * kStepBytes + lane / 16 * kVectorBytes);
         device::read_matrices<false>(rows + panel * kRowPanel + place, words[step][0]);
         JAX_OPS_UNROLL
         for (uint32_t& word : words[step][0]) word = device::round_tf32(word);
@@ -93,21 +94,28 @@ struct Small {
     float total = 0;
     JAX_OPS_ROLLED
     for (int i = device::thread_index() / N; i < panels * kPanelTerms / 4; i += kSharers) {
-      const auto four = Pack<float, 4>::load_shared(reinterpret_cast<const float*>(columns + device::panel_offset(N, device::thread_index() % N, i * kVectorBytes)));
+      const auto four = Pack<float, 4>::load_shared(reinterpret_cast<const float*>(
+          columns + device::panel_offset(N, device::thread_index() % N, i * kVectorBytes)));
       total += (four[0] + four[1]) + (four[2] + four[3]);
     }
     return total;
   }
 
-  JAX_OPS_DEVICE void store(const float* staged, int group, int set, int first_row, int first_column) const {
+  JAX_OPS_DEVICE void store(const float* staged, int group, int set, int first_row,
+                            int first_column) const {
     const Matrix& results = plan.results;
     const int64_t origin = origin_of(results, group, set);
     JAX_OPS_ROLLED
     for (unsigned i = device::thread_index(); i < kTileRows * N; i += kThreads) {
-      const int r = results.terms_adjacent ? i / N : i % kTileRows, n = results.terms_adjacent ? i % N : i / kTileRows;
+      const int r = results.terms_adjacent ? i / N : i % kTileRows,
+                n = results.terms_adjacent ? i % N : i / kTileRows;
       const Entry row(results.lines, first_row + r), column(results.terms, first_column + n);
       if (unsigned(row.position + column.position) >= unsigned(results.length)) continue;
-      float value = plan.bias.data ? load_as<float>(plan.bias.data, plan.bias.type, group * plan.bias.group_stride + (set * plan.outs + column.outer)) : 0;
+      float value =
+          plan.bias.data
+              ? load_as<float>(plan.bias.data, plan.bias.type,
+                               group * plan.bias.group_stride + (set * plan.outs + column.outer))
+              : 0;
       JAX_OPS_UNROLL
       for (int team = 0; team < kMaxTeams; ++team) value += staged[(team * N + n) * kPitch + r];
       const int64_t offset = origin + (row.offset + column.offset);
@@ -125,29 +133,21 @@ struct Small {
     const auto [group, set] = plan.sets.divide(sets_before);
     const Gatherer<kTileRows> rows(plan.rows, group, set, row_tile * kTileRows);
     const Gatherer<N> columns(plan.columns, group, set, column_tile * N);
-    char *row_panels = device::shared<char>(), *column_panels = row_panels + plan.panels * kRowPanel;
+    char *row_panels = device::shared<char>(),
+         *column_panels = row_panels + plan.panels * kRowPanel;
     const bool sums_columns = plan.column_sums.data && row_tile == 0;
 
     float sums[1][N / 2] = {}, column_sum = 0;
     JAX_OPS_ROLLED
     for (int first = 0; first < plan.rows.terms.count; first += plan.panels * kPanelTerms) {
-      const int panels = least(plan.panels, (plan.rows.terms.count - first + kPanelTerms - 1) / kPanelTerms);
+      const int panels =
+          least(plan.panels, (plan.rows.terms.count - first + kPanelTerms - 1) / kPanelTerms);
       JAX_OPS_ROLLED
-      for (int panel = 0; panel < panels; panel += kBatch) {
-        uint32_t of_rows[kBatch][kTileRows / 16], of_columns[kBatch][N / 16];
-        JAX_OPS_UNROLL
-        for (int i = 0; i < kBatch; ++i) {
-          if (panel + i >= panels) break;
-          rows.load(first + (panel + i) * kPanelTerms, of_rows[i]);
-          columns.load(first + (panel + i) * kPanelTerms, of_columns[i]);
-        }
-        JAX_OPS_UNROLL
-        for (int i = 0; i < kBatch; ++i) {
-          if (panel + i >= panels) break;
-          rows.store(of_rows[i], row_panels + (panel + i) * kRowPanel);
-          columns.store(of_columns[i], column_panels + (panel + i) * kColumnPanel);
-        }
+      for (int panel = 0; panel < panels; ++panel) {
+        rows.copy(first + panel * kPanelTerms, row_panels + panel * kRowPanel);
+        columns.copy(first + panel * kPanelTerms, column_panels + panel * kColumnPanel);
       }
+      device::commit_copies();
       device::await_copies(0);
       device::sync_block();
       multiply(row_panels, column_panels, panels, sums);
@@ -157,7 +157,8 @@ struct Small {
 
     const int me = device::thread_index(), lane = me % kWarp;
     float *staged = device::shared<float>(), *column_sums = staged + kMaxTeams * N * kPitch;
-    float* mine = staged + (me / kTeamThreads * N + lane % 4 * 2) * kPitch + me / kWarp % 4 * 16 + lane / 4;
+    float* mine =
+        staged + (me / kTeamThreads * N + lane % 4 * 2) * kPitch + me / kWarp % 4 * 16 + lane / 4;
     JAX_OPS_UNROLL
     for (int i = 0; i < N / 2; ++i) mine[(i / 4 * 8 + i % 2) * kPitch + i / 2 % 2 * 8] = sums[0][i];
     column_sums[me] = column_sum;
@@ -166,7 +167,8 @@ struct Small {
     if (!sums_columns || me >= N || column_tile * N + me >= plan.outs) return;
     JAX_OPS_UNROLL
     for (int i = 1; i < kSharers; ++i) column_sum += column_sums[i * N + me];
-    reduce::store_sum(plan.column_sums, 0, sets_before * plan.outs + column_tile * N + me, column_sum);
+    reduce::store_sum(plan.column_sums, 0, sets_before * plan.outs + column_tile * N + me,
+                      column_sum);
   }
 };
 

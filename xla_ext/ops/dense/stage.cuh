@@ -70,7 +70,10 @@ struct Corner {
   // How many elements before that position the lines of x begin.
   template <typename T>
   JAX_OPS_DEVICE int skew(const Windows& w, const InputPlan& plan) const {
-    return plan.channels_last ? 0 : (uint32_t(window) * uint32_t(w.stride) + tap * uint32_t(w.dilation) - uint32_t(w.pad)) & (plan.copy.piece_bytes / sizeof(T) - 1);
+    return plan.channels_last ? 0
+                              : (uint32_t(window) * uint32_t(w.stride) +
+                                 tap * uint32_t(w.dilation) - uint32_t(w.pad)) &
+                                    (plan.copy.piece_bytes / sizeof(T) - 1);
   }
 };
 
@@ -144,7 +147,7 @@ JAX_OPS_DEVICE const char* readable_input(const BlockPlan& block, const char* st
   char* turned = device::shared<char>() + block.turned_offset;
   const int lane = device::thread_index() % kWarp, pitch = plan.turned_pitch;
   const char* from = raw + lane % 8 * plan.pitch + lane / 8 * kVectorBytes;
-  char* to = turned + lane / 4 * pitch + lane % 4 * 4;
+  char* to = turned + lane % 4 * 4;
   JAX_OPS_ROLLED
   for (int i = device::thread_index() / kWarp; i < plan.turns;
        i += device::thread_count() / kWarp) {
@@ -154,8 +157,10 @@ JAX_OPS_DEVICE const char* readable_input(const BlockPlan& block, const char* st
     device::read_matrices<true>(
         from + segment * plan.segment_bytes + octet * 8 * plan.pitch + within * 64, words);
     JAX_OPS_UNROLL
-    for (int m = 0; m < 4; ++m)
-      device::write_shared<4>(to + (run * 32 + m * 8) * pitch + octet * kVectorBytes, words + m);
+    for (int m = 0, position = run * 32 + lane / 4; m < 4; ++m, position += 8) {
+      device::write_shared<4>(
+          to + octet * kVectorBytes + position * pitch + plan.gaps_before(position), words + m);
+    }
   }
   device::sync_block();
   return turned;

@@ -79,8 +79,7 @@ struct PackWeights {
         plan.channel_tiles.divide(channel_tiles_before);
     const auto [sets_before, column_tile] = plan.column_tiles.divide(column_tiles_before);
     const auto [group, set] = plan.sets.divide(sets_before);
-    const Corner at{group, 0, set, channel_tile * plan.channels, tap_tile * plan.taps,
-                    0};
+    const Corner at{group, 0, set, channel_tile * plan.channels, tap_tile * plan.taps, 0};
     const Column mine(p, plan, column_tile * columns.divisor() + column);
     float values[kVector];
     JAX_OPS_UNROLL

@@ -24,11 +24,13 @@ void launch_step(device::Stream stream, const Convolution& conv, const Arrays& a
   const int64_t tiles = ceil_div(conv.channels, kStepThreads),
                 row_tiles = ceil_div(conv.batch, kStepRows);
   const int64_t bytes = kStepRows * kStepThreads * conv.pad * conv.element_bytes;
-  const bool staged = !conv.channels_last && bytes <= 32 << 10 && conv.channels * conv.element_bytes % kVectorBytes == 0;
+  const bool staged = !conv.channels_last && bytes <= 32 << 10 &&
+                      conv.channels * conv.element_bytes % kVectorBytes == 0;
   visit_float(conv.type, [&]<typename T>(T) {
-    device::launch(stream, {conv.groups * row_tiles * tiles, kStepThreads, staged ? int(bytes) : 0},
-                   Step<T>{conv, SmallDivider(tiles), SmallDivider(row_tiles),
-                           SmallDivider(conv.dilation), staged, static_cast<T*>(next_state), arrays});
+    device::launch(
+        stream, {conv.groups * row_tiles * tiles, kStepThreads, staged ? int(bytes) : 0},
+        Step<T>{conv, SmallDivider(tiles), SmallDivider(row_tiles), SmallDivider(conv.dilation),
+                staged, static_cast<T*>(next_state), arrays});
   });
 }
 

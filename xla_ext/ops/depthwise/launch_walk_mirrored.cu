@@ -3,7 +3,8 @@
 
 namespace jax_ops::depthwise {
 
-void launch_backward(device::Stream stream, const Convolution& conv, const MirroredPlan& plan, const Arrays& arrays) {
+void launch_backward(device::Stream stream, const Convolution& conv, const MirroredPlan& plan,
+                     const Arrays& arrays) {
   launch_shaped<WalkMirrored, std::size(kWalkMirrored)>(stream, mirrored(conv), plan, arrays);
 }
 

@@ -52,7 +52,8 @@ int64_t count_runs(int64_t steps, int64_t usual, int64_t overhead, int64_t walke
 }
 
 // `scatters` is for the backward walk, which also covers inputs that no window ends on.
-std::optional<WalkPlan> plan_walk(const Convolution& conv, const Request& request, std::span<const WalkShape> shapes, bool scatters) {
+std::optional<WalkPlan> plan_walk(const Convolution& conv, const Request& request,
+                                  std::span<const WalkShape> shapes, bool scatters) {
   if (!is_plain(conv) || conv.stride != 1) return {};
   if (!conv.channels_last && conv.dilation * conv.element_bytes < kWalkedPhaseBytes) return {};
   // The walk counts positions and channels in 32 bits.
@@ -72,10 +73,9 @@ std::optional<WalkPlan> plan_walk(const Convolution& conv, const Request& reques
   const int64_t lanes = 1 << plan.lane_bits, tiles = ceil_div(columns, lanes);
 
   // Positions are those of a window's last input.
-const int64_t first = conv.reach() - conv.pad;
+  const int64_t first = conv.reach() - conv.pad;
   plan.origin = scatters ? least<int64_t>(first, 0) : first;
-  plan.end =
-      scatters ? most(first + conv.out_length, conv.length) : first + conv.out_length;
+  plan.end = scatters ? most(first + conv.out_length, conv.length) : first + conv.out_length;
   const int64_t extent = plan.end - plan.origin, steps = ceil_div(extent, conv.dilation);
   const int64_t phases = request.has_state ? conv.dilation : least(conv.dilation, extent);
 
@@ -119,7 +119,9 @@ std::optional<WalkPlan> plan_walk(const Convolution& conv, const Request& reques
 std::optional<MirroredPlan> plan_mirrored(const Convolution& conv, const Request& request) {
   if (conv.activation.kind != Activation::kNone || request.has_state || request.has_taps) return {};
   // The bias's gradient needs every dy to lie in some window of the mirrored convolution.
-  if (conv.pad > conv.reach() || conv.out_length > conv.pad + conv.length || conv.dilation > conv.length) return {};
+  if (conv.pad > conv.reach() || conv.out_length > conv.pad + conv.length ||
+      conv.dilation > conv.length)
+    return {};
   const auto plan = plan_walk(mirrored(conv), request, kWalkMirrored, false);
   return plan ? std::optional(MirroredPlan{*plan}) : std::nullopt;
 }
@@ -139,7 +141,8 @@ std::optional<SlidePlan> plan_slide(const Convolution& conv, const Request& requ
   SlidePlan plan{};
   plan.shape = shape - kSlideShapes;
   plan.span = conv.reach() + 1, plan.dilation = SmallDivider(conv.dilation);
-  for (int64_t tap = 0; tap < conv.width; ++tap) plan.places |= uint64_t{1} << (shape->left - conv.pad + tap * conv.dilation);
+  for (int64_t tap = 0; tap < conv.width; ++tap)
+    plan.places |= uint64_t{1} << (shape->left - conv.pad + tap * conv.dilation);
   plan.gap = ceil_div(most(shape->left, shape->right), kSpan);
   // The activation's input at the edge of the halo needs a halo of its own.
   const bool recomputes = request.backward && conv.activation.kind != Activation::kNone;

@@ -43,7 +43,8 @@ inline constexpr WalkShape kWalkForward[] = {{1, 3, 4, 8, 4},   {1, 8, 2, 8, 4},
 inline constexpr WalkShape kWalkBackward[] = {
     {1, 3, 2, 8, 4}, {1, 8, 2, 8, 3}, {1, 8, 1, 8, 4}, {10, 16, 1, 8, 3}, {18, 32, 1, 8, 2}};
 
-inline constexpr WalkShape kWalkMirrored[] = {{5, 8, 2, 8, 3}, {10, 16, 2, 8, 2}, {18, 32, 1, 16, 2}};
+inline constexpr WalkShape kWalkMirrored[] = {
+    {5, 8, 2, 8, 3}, {10, 16, 2, 8, 2}, {18, 32, 1, 16, 2}};
 
 // An item is `run` steps of one dilation phase of one batch row. Each row of a block takes its own.
 struct WalkPlan {
@@ -127,7 +128,7 @@ GeneralPlan plan_general(const Convolution& conv, const Request& request);
 
 // ---- step: one position of a causal convolution, with the state that follows it
 
-inline constexpr int kStepThreads = 128, kStepRows = 4;
+inline constexpr int kStepThreads = 128, kStepRows = 8;
 
 // Never more than kMaxWorkspaceBytes, or than one unrounded copy of the sums if that is larger.
 inline constexpr int64_t kMaxWorkspaceBytes = 16 << 20;

@@ -194,7 +194,8 @@ class Slider {
   // counts[output_of(place, u)]. Other places are skipped, not weighted by zero, which would spread
   // a NaN.
   template <int kCount, int N, typename OutputOf, typename Visit>
-  JAX_OPS_DEVICE void each_tap(bool masked, const Pack<uint8_t, N>& counts, OutputOf output_of, Visit visit) const {
+  JAX_OPS_DEVICE void each_tap(bool masked, const Pack<uint8_t, N>& counts, OutputOf output_of,
+                               Visit visit) const {
     const auto run = [&]<bool kMasked>(std::bool_constant<kMasked>) {
       JAX_OPS_UNROLL
       for (int place = 0; place < kPlaces; ++place) {

@@ -8,8 +8,7 @@ namespace jax_ops::depthwise {
 // rows, and writes the outputs and the state moved on by one position.
 template <typename T>
 struct Step {
-  static constexpr int kThreads = kStepThreads, kMinBlocks = sizeof(T) == 8 ? 4 : 8, kBatch = 4;
-  static_assert(kThreads == kStepRows * kWarp);
+  static constexpr int kThreads = kStepThreads, kMinBlocks = sizeof(T) == 8 ? 2 : 4, kBatch = 4;
   using Acc = Accumulator<T>;
 
   Convolution conv;
@@ -21,19 +20,21 @@ struct Step {
   // With channels first the block's states are one run in each row, which leaves as whole vectors.
   JAX_OPS_DEVICE void store_staged(T* next, int count, int rows) const {
     using Vector = Pack<T, kVectorOf<T>>;
-    const int kept = conv.pad, pitch = int(conv.channels) * kept, row = device::thread_index() / kWarp;
+    const int kept = conv.pad, pitch = int(conv.channels) * kept, sharers = kThreads / kStepRows,
+              row = device::thread_index() / sharers;
     device::sync_block();
     JAX_OPS_ROLLED
-    for (int i = device::thread_index() % kWarp * kVectorOf<T>; i < count * kept && row < rows; i += kWarp * kVectorOf<T>) {
-      Vector::load_shared(device::shared<T>() + row * kThreads * kept + i).store(next + int64_t{row} * pitch + i);
+    for (int i = device::thread_index() % sharers * kVectorOf<T>; i < count * kept && row < rows;
+         i += sharers * kVectorOf<T>) {
+      Vector::load_shared(device::shared<T>() + row * kThreads * kept + i)
+          .store(next + int64_t{row} * pitch + i);
     }
   }
 
   JAX_OPS_DEVICE void operator()() const {
     const auto [tiles_before, channel_tile] = channel_tiles.divide(device::block_index());
     const auto [group, row_tile] = row_tiles.divide(tiles_before);
-    const int channels = conv.channels, kept = conv.pad,
-              first_channel = channel_tile * kThreads;
+    const int channels = conv.channels, kept = conv.pad, first_channel = channel_tile * kThreads;
     // Threads past the last channel repeat it, and store nothing.
     const bool live = first_channel + device::thread_index() < channels;
     const int channel = live ? first_channel + device::thread_index() : channels - 1;
@@ -72,7 +73,7 @@ struct Step {
         if (position > kept) break;
         const bool is_tap = dilation.divide(position).remainder == 0;
         JAX_OPS_UNROLL
-        for (int r = 0; r < kStepRows; ++r) sums[r] += is_tap ? weights[i] * inputs[i][r][0] : 0;
+        for (int r = 0; r < kStepRows && is_tap; ++r) sums[r] += weights[i] * inputs[i][r][0];
         if (position == 0) continue;
         if (staged) {
           T* to = device::shared<T>() + device::thread_index() * kept + position - 1;
@@ -81,12 +82,15 @@ struct Step {
         } else {
           T* to = next + lane + (position - 1) * step;
           JAX_OPS_UNROLL
-          for (int r = 0; r < kStepRows; ++r, to += pitch) inputs[i][r].store_if(live && r < rows, to);
+          for (int r = 0; r < kStepRows; ++r, to += pitch)
+            inputs[i][r].store_if(live && r < rows, to);
         }
       }
     }
-    if (staged) store_staged(next + first_channel * kept, least(channels - first_channel, kThreads + 0), rows);
-JAX_OPS_UNROLL
+    if (staged)
+      store_staged(next + first_channel * kept, least(channels - first_channel, kThreads + 0),
+                   rows);
+    JAX_OPS_UNROLL
     for (int r = 0; r < kStepRows; ++r) sums[r] += bias;
     activate<kStepRows>(conv.activation, sums);
     T* y = static_cast<T*>(arrays.y) + rows_before * channels + channel;

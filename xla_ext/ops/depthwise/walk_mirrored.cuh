@@ -18,10 +18,14 @@ struct WalkMirrored {
   WalkPlan plan;
   Arrays arrays;
 
-  JAX_OPS_DEVICE void walk(Thread& walker, const typename Thread::Item& item, Totals<H, V>& totals) const {
-    const auto dy = walker.path(arrays.dy.of<T>(walker.group), conv.length, item, item.position, 1 - walker.width, item.steps);
-    const auto x = walker.path(arrays.x.of<T>(walker.group), conv.out_length, item, walker.output_of(item), 0, item.steps);
-    const auto dx = walker.path(walker.result(arrays.dx, conv.out_length), conv.out_length, item, walker.output_of(item), 0, item.steps);
+  JAX_OPS_DEVICE void walk(Thread& walker, const typename Thread::Item& item,
+                           Totals<H, V>& totals) const {
+    const auto dy = walker.path(arrays.dy.of<T>(walker.group), conv.length, item, item.position,
+                                1 - walker.width, item.steps);
+    const auto x = walker.path(arrays.x.of<T>(walker.group), conv.out_length, item,
+                               walker.output_of(item), 0, item.steps);
+    const auto dx = walker.path(walker.result(arrays.dx, conv.out_length), conv.out_length, item,
+                                walker.output_of(item), 0, item.steps);
     Pack<T, V> history[H], next_x[U], next_dy[U];
     dy.load(-H, history);
     dy.load(0, next_dy);
@@ -51,7 +55,8 @@ struct WalkMirrored {
       const auto add = [&]<bool kMasked>(std::bool_constant<kMasked>) {
         walker.each_tap(false, {}, [&](int r, int v, int i, int j) {
           sums[i] += walker.weights[r][v] * walker.window[j];
-          if (!kMasked || (first <= j / V && j / V < end)) totals.weights[r][v] += inputs[i] * walker.window[j];
+          if (!kMasked || (first <= j / V && j / V < end))
+            totals.weights[r][v] += inputs[i] * walker.window[j];
         });
       };
       JAX_OPS_LIKELY(zero == 0) ? add(std::false_type{}) : add(std::true_type{});
@@ -65,7 +70,8 @@ struct WalkMirrored {
     walker.load_parameters(true);
     Totals<H, V> totals{};
     JAX_OPS_ROLLED
-    for (int index = walker.part * walker.rows + walker.row; walker.has(index); index += plan.parts * walker.rows) {
+    for (int index = walker.part * walker.rows + walker.row; walker.has(index);
+         index += plan.parts * walker.rows) {
       walk(walker, walker.item(index), totals);
     }
     totals.store(walker, true);

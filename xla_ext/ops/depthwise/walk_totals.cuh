@@ -12,17 +12,16 @@ struct Totals {
 
   // Adds up the rows of the block. Each warp leaves its totals in the order of the results.
   template <typename Thread>
- JAX_OPS_DEVICE void store(const Thread& walker, bool reversed = false) {
- const WalkPlan& plan = walker.plan;
- const reduce::SumPair& sums = walker.arrays.sums;
+  JAX_OPS_DEVICE void store(const Thread& walker, bool reversed = false) {
+    const WalkPlan& plan = walker.plan;
+    const reduce::SumPair& sums = walker.arrays.sums;
     const int width = walker.width, tile = V << plan.lane_bits, pitch = tile * (width + 1);
     JAX_OPS_ROLLED
     for (int mask = 1 << plan.lane_bits; mask < kWarp; mask *= 2) {
       JAX_OPS_UNROLL
       for (int v = 0; v < V; ++v) {
         JAX_OPS_UNROLL
-        for (int r = 0; r <= H; ++r)
-          weights[r][v] += device::from_lane_xor(weights[r][v], mask);
+        for (int r = 0; r <= H; ++r) weights[r][v] += device::from_lane_xor(weights[r][v], mask);
         bias[v] += device::from_lane_xor(bias[v], mask);
       }
     }
@@ -54,7 +53,6 @@ struct Totals {
       }
     }
   }
-
 };
 
 }  // namespace jax_ops::depthwise

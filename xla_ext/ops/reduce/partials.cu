@@ -23,7 +23,7 @@ void Partials::finish(device::Stream stream) const {
     using Kernel = Finish<Acc>;
     const int64_t widest = most(results_.of[0].count, results_.of[1].count);
     const int rows = clamped(ceil_pow2(ceil_div(parts_, Kernel::kBatch)), 1, 256);
-    const int columns = least(ceil_pow2(widest), most<int64_t>(256 / rows, widest > 2048 ? least(1024 / rows, 32) : 4));
+    const int columns = least(ceil_pow2(widest), most<int64_t>(256 / rows, 4));
     const int first = ceil_div(results_.of[0].count, columns), threads = rows * columns;
     const Kernel kernel{
         results_,
