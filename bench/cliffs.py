@@ -59,7 +59,7 @@ def _convolutions(layout: str, size: int) -> Iterator[Case]:
     depthwise, usual = functools.partial(conv, "depthwise"), (-1, 512, 2048)
     for width in (2, 3, 5, 8, 16, 24, 64, 128):
         yield depthwise(f"k{width}", usual, width)
-    for dilation in (2, 7, 64, 512):
+    for dilation in (2, 7, 16, 64, 512):
         yield depthwise(f"d{dilation}", usual, 3, dilation=dilation)
     for dtype in ("f16", "f32", "f64"):
         yield depthwise(dtype, usual, 4, dtype)

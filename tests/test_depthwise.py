@@ -218,3 +218,14 @@ def test_one_custom_call_each_way_and_no_copies():
     gradient = jax.grad(loss, (0, 1, 2))
     assert custom_calls(gradient, *args) == ["depthwise", "depthwise_backward"]
     assert not any(f"stablehlo.{op}" in cuda_text(gradient, *args) for op in ("transpose", "pad"))
+
+
+@pytest.mark.parametrize("activation", [None, "silu"])
+@pytest.mark.parametrize(
+    ("width", "dilation", "padding"),
+    [(3, 512, (512, 512)), (7, 8, (48, 0)), (2, 64, (-8, 0)), (3, 16, (40, 40)), (1, 8, (0, 0))],
+)
+def test_taps_whole_vectors_apart(width, dilation, padding, activation):
+    options = dict(dilation=dilation, padding=padding)
+    checks.conv1d(3, 2, 1024, width, activation=activation, **options)
+    checks.conv_transpose1d(3, 2, 1024, width, **options)

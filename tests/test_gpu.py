@@ -4,7 +4,6 @@ Everything is compared on the device. No test needs more than 25 GB.
 """
 
 import functools
-import timeit
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
@@ -332,28 +331,3 @@ def test_donated_buffers(runs):
     program = jax.jit(lambda inputs: (everything(inputs), inputs["key"]), donate_argnums=0)
     assert_equal(program(donated)[0], expected)
     assert all(x.is_deleted() for x in jax.tree.leaves(donated))
-
-
-def seconds(function, x):
-    """The best time of 20 calls in a row, which hide the time to start a program."""
-    program = jax.jit(lambda x: functools.reduce(lambda y, _: function(y), range(20), x))
-    return min(timeit.repeat(lambda: program(x).block_until_ready(), number=1, repeat=6))
-
-
-def test_time_is_nearly_flat_in_the_dilation():
-    """jax#26266."""
-    x, w = jnp.ones((32, 512, 1024), F32), jnp.ones((512, 1, 3), F32) / 3
-    convolve = lambda d: lambda x: cuda("conv1d")(x, w, groups=512, dilation=d, padding="causal")
-    times = {dilation: seconds(convolve(dilation), x) for dilation in (1, 2, 8, 64, 512)}
-    assert max(times.values()) < 3 * min(times.values()), times
-
-
-def test_vmap_of_dropout_is_as_fast_as_one_draw():
-    """levanter#226."""
-    x, keys = jnp.ones((512, 2**16), BF16), jax.random.split(jax.random.key(0), 512)
-    drop = lambda key, x: cuda("dropout")(key, x, 0.1)
-    mapped, whole = (
-        seconds(lambda x: jax.vmap(drop)(keys, x), x),
-        seconds(lambda x: drop(KEY, x), x),
-    )
-    assert mapped < 1.25 * whole

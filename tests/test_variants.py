@@ -121,6 +121,7 @@ def cases():
         yield case(conv, 3, 2, 704, 12, padding=(5, 6), stride=2)
         yield case(conv, 3, 2, 701, 3, padding=(16, 16), dilation=16)
         yield case(conv, 3, 2, 701, 3, padding=(5, 5), dilation=5)
+        yield case(checks.conv1d, 3, 2, 704, 3, padding=(16, 8), dilation=16, dtype=dtype)
         yield case(checks.causal_conv1d, 2, 2, 304, 4, segments=True, dtype=dtype)
     for data_format in ("NCL", "NLC"):
         for dilation in (1, 3):

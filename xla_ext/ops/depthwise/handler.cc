@@ -48,6 +48,7 @@ Problem read_problem(const Call& call, const Groups& groups, const Buffer& x, co
 
 template <typename Use>
 void with_plan(const Problem& problem, Use use) {
+  if (const auto spaced = plan_spaced(problem.conv, problem.request)) return use(*spaced);
   if (const auto walk = plan_walk(problem.conv, problem.request)) return use(*walk);
   if (const auto slide = plan_slide(problem.conv, problem.request)) return use(*slide);
   use(plan_general(problem.conv, problem.request));
@@ -129,7 +130,9 @@ void handle_backward(const Call& call) {
     launch_backward(call.stream, conv, plan, problem.arrays);
     partials.finish(call.stream);
   };
-  const auto mirror = dx && dweight ? plan_mirrored(conv, problem.request) : std::nullopt;
+  const auto mirror = dx && dweight && !plan_spaced(conv, problem.request)
+                          ? plan_mirrored(conv, problem.request)
+                          : std::nullopt;
   mirror ? run(*mirror) : with_plan(problem, run);
 }
 

@@ -21,6 +21,9 @@ constexpr int64_t kBackwardPasses = 16;
 // Work is spread more thinly until the grid has this many warps.
 constexpr int64_t kBusyWarps = 4224;
 
+constexpr int64_t kSpacedForwardVectors = 8;  // of a thread
+constexpr int64_t kSpacedBackwardVectors = 16;
+
 constexpr int64_t kGeneralBlocks = 4096;
 constexpr int64_t kStagedBytes = 36864;
 
@@ -173,6 +176,38 @@ std::optional<SlidePlan> plan_slide(const Convolution& conv, const Request& requ
   const int floats = request.backward ? warps * (shape->left + shape->right + 2) : 0;
   plan.grid = {channels * plan.parts, static_cast<int>(warps * kWarp), floats * int{sizeof(float)}};
   return plan;
+}
+
+std::optional<SpacedPlan> plan_spaced(const Convolution& conv, const Request& request) {
+  if (conv.channels_last || !is_plain(conv) || conv.stride != 1 || conv.width > kSpacedWidth)
+    return {};
+  if (request.has_state || request.has_taps) return {};
+  // The bias's gradient takes each dy from the thread that has x at the same position.
+  if (request.backward &&
+      (conv.activation.kind != Activation::kNone || conv.out_length > conv.length))
+    return {};
+  const int vector = kVectorBytes / conv.element_bytes;
+  for (int64_t distance : {conv.dilation, conv.pad, conv.length, conv.out_length}) {
+    if (distance % vector != 0 || std::abs(distance) > kMaxInt / (kSpacedWidth + 2)) return {};
+  }
+  const int64_t in_row = (request.backward ? conv.length : conv.out_length) / vector,
+                vectors = conv.batch * in_row;
+  if (vectors > kMaxInt / 2 || conv.channels > kMaxInt) return {};
+  const int64_t channels = conv.groups * conv.channels;
+  const int64_t each = clamped(vectors * channels / (2 * kBusyWarps * kWarp), 1,
+                               request.backward ? kSpacedBackwardVectors : kSpacedForwardVectors);
+  const int64_t blocks =
+      clamped(vectors / (each * kSpacedThreads), 1, request.backward ? request.max_parts : kMaxInt);
+  const int64_t per_block = round_up(ceil_div(vectors, blocks), kSpacedThreads),
+                parts = ceil_div(vectors, per_block);
+  constexpr int kSharedBytes = (kSpacedWidth + 1) * kSpacedThreads / kWarp * sizeof(float);
+  return SpacedPlan{{channels * parts, kSpacedThreads, kSharedBytes},
+                    int(vectors),
+                    int(per_block),
+                    parts,
+                    SmallDivider(in_row),
+                    SmallDivider(conv.channels),
+                    SmallDivider(parts)};
 }
 
 GeneralPlan plan_general(const Convolution& conv, const Request& request) {

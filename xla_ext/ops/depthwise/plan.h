@@ -1,6 +1,7 @@
-// Three families of kernel serve the depthwise convolution:
+// Four families of kernel serve the depthwise convolution:
 // - walk: channels last, or widely dilated. A thread keeps a few channels' windows in registers.
 // - slide: channels first. The lanes of a warp hold adjacent pieces of one channel.
+// - spaced: channels first, dilated by whole vectors. A thread loads a vector for each tap.
 // - general: anything else, such as strides, multipliers, wide kernels and f64.
 #pragma once
 
@@ -107,6 +108,20 @@ struct SlidePlan {
 
 std::optional<SlidePlan> plan_slide(const Convolution& conv, const Request& request);
 
+// ---- spaced
+
+inline constexpr int kSpacedThreads = 128, kSpacedWidth = 7;
+
+// A channel's vectors are counted across its rows: those of y forward, and those of x backward.
+struct SpacedPlan {
+  device::Grid grid;
+  int vectors, vectors_per_block;
+  int64_t parts;
+  SmallDivider vectors_per_row, channels, blocks_per_channel;
+};
+
+std::optional<SpacedPlan> plan_spaced(const Convolution& conv, const Request& request);
+
 // ---- general
 
 inline constexpr int kGeneralThreads = 256;
@@ -141,6 +156,8 @@ void launch_backward(device::Stream, const Convolution&, const WalkPlan&, const 
 void launch_backward(device::Stream, const Convolution&, const SlidePlan&, const Arrays&);
 void launch_backward(device::Stream, const Convolution&, const GeneralPlan&, const Arrays&);
 void launch_backward(device::Stream, const Convolution&, const MirroredPlan&, const Arrays&);
+void launch_forward(device::Stream, const Convolution&, const SpacedPlan&, const Arrays&);
+void launch_backward(device::Stream, const Convolution&, const SpacedPlan&, const Arrays&);
 void launch_step(device::Stream, const Convolution&, const Arrays&, void* next_state);
 
 }  // namespace jax_ops::depthwise
