@@ -75,6 +75,7 @@ SUMS = {("all-reduce", "f32")}
         ("explicit", "bc", "auto"),
         ("explicit", "bc", "xla"),
         ("auto", "b", "cuda"),
+        ("auto", "b", "auto"),
         ("auto", "bc", "xla"),
     ],
 )
@@ -90,6 +91,15 @@ def test_nothing_is_gathered(operator, kind, sharded, implementation):
     assert implementation != "cuda" or 'custom_call_target="jax_ops_' in text
     for gradient, operand in zip(results[1], placed, strict=False):
         assert gradient.sharding.is_equivalent_to(operand.sharding, operand.ndim)
+
+
+@pytest.mark.parametrize("implementation", ["auto", "xla"])
+def test_a_grouped_gradient_beside_an_idle_auto_axis_with_no_mesh_set(implementation):
+    """lax's own is doubled here before JAX 0.12."""
+    x, w = integers(0, (8, 4, 7)), integers(1, (8, 2, 3))
+    loss = lambda w, x: jax_ops.conv1d(2 * x, w, groups=2, implementation=implementation).sum()
+    gradient = jax.jit(jax.grad(loss))
+    assert_same(gradient(*place(make_mesh("auto"), [w, x], [P(), P("b")])), gradient(w, x))
 
 
 @each_operator

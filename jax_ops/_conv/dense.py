@@ -74,20 +74,24 @@ class _Dense(Kernel):
         return plain.height_one(x, weight, self.geometry, self.groups, precision)
 
 
-def _unrounded(
-    function: Callable[..., jax.Array], signal: jax.Array, other: jax.Array
+def _in_working_type(
+    function: Callable[..., jax.Array], signal: jax.Array, *others: Any
 ) -> jax.Array:
-    """`function` in the accumulator's type. A GPU keeps the signal's, which is faster."""
+    """`function`, computed in the accumulator's type and left unrounded.
+
+    A GPU computes in the signal's type instead: only then does cuDNN run at full speed and take in
+    the bias.
+    """
     wide = accumulator(signal.dtype)
 
-    def in_type(dtype: Any, signal: jax.Array, other: jax.Array) -> jax.Array:
-        return function(signal.astype(dtype), other.astype(dtype)).astype(wide)
+    def in_type(dtype: Any, *arrays: Any) -> jax.Array:
+        return function(*jax.tree.map(lambda x: x.astype(dtype), arrays)).astype(wide)
 
     if signal.dtype == wide:
-        return in_type(wide, signal, other)
+        return in_type(wide, signal, *others)
     narrow = functools.partial(in_type, signal.dtype)
     return lax.platform_dependent(
-        signal, other, cuda=narrow, rocm=narrow, default=functools.partial(in_type, wide)
+        signal, *others, cuda=narrow, rocm=narrow, default=functools.partial(in_type, wide)
     )
 
 
@@ -119,7 +123,10 @@ class Dense(_Dense):
         return choice.for_forward(self.layer(x, weight.shape))
 
     def plain(self, x: jax.Array, weight: jax.Array, bias: Any) -> Arrays:
-        before = plain.add_bias(_unrounded(self.linear, x, weight), bias, self.geometry)
+        def affine(x: jax.Array, weight: jax.Array, bias: Any) -> jax.Array:
+            return plain.add_bias(self.linear(x, weight), bias, self.geometry)
+
+        before = _in_working_type(affine, x, weight, bias)
         return [self.activation.apply(before), before if self.saves else None]
 
     def forward(self, run: Run, operands: Arrays, wanted: Sequence[bool]) -> tuple[Arrays, Any]:
@@ -176,11 +183,12 @@ class InputGradient(_Dense):
         return choice.for_input_gradient(self.layer(self.input_of(dy, weight), weight.shape))
 
     def plain(self, dy: jax.Array, weight: jax.Array, bias: Any) -> Arrays:
-        def transpose(dy: jax.Array, weight: jax.Array) -> jax.Array:
+        def transpose(dy: jax.Array, weight: jax.Array, bias: Any) -> jax.Array:
             x = jnp.zeros_like(dy, shape=self.input_of(dy, weight).shape)
-            return jax.vjp(lambda x: self.linear(x, weight), x)[1](dy)[0]
+            (dx,) = jax.vjp(lambda x: self.linear(x, weight), x)[1](dy)
+            return plain.add_bias(dx, bias, self.geometry)
 
-        return [plain.add_bias(_unrounded(transpose, dy, weight), bias, self.geometry)]
+        return [_in_working_type(transpose, dy, weight, bias)]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -226,6 +234,6 @@ class WeightGradient(_Dense):
 
         wide = dy.astype(accumulator(dy.dtype))
         return [
-            _unrounded(correlate, x, dy),
+            _in_working_type(correlate, x, dy),
             wide.sum((0, self.geometry.length_axis)) if self.bias else None,
         ]

@@ -62,7 +62,7 @@ class _Depthwise(Kernel):
 
         if 0 in shape or 0 in x.shape:
             y = jnp.zeros_like(x, shape=shape)
-        elif taps is not None or geometry.dilation > 1:
+        elif taps is not None or geometry.dilation > 1 or plain.breaks_groups(x, weight):
             # cuDNN is slow on a dilated layer, and spreads a NaN to the channels beside it.
             y = slices(x, weight)
         else:

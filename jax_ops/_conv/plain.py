@@ -26,6 +26,16 @@ def add_bias(y: jax.Array, bias: jax.Array | None, geometry: Geometry) -> jax.Ar
     return y if bias is None else y + geometry.per_channel(bias.astype(y.dtype))
 
 
+def breaks_groups(*arrays: jax.Array) -> bool:
+    """Whether XLA may get the weight gradient of a convolution with groups wrong.
+
+    Before JAX 0.12, it adds the gradient up over Auto axes that the batch is not sharded over too.
+    """
+    meshes = (jax.typeof(x).sharding.mesh for x in arrays)
+    most = max(sum(mesh.shape[name] > 1 for name in mesh.auto_axes) for mesh in meshes)
+    return most > 1 and jax.__version_info__ < (0, 12)
+
+
 def height_one(
     x: jax.Array,
     weight: jax.Array,
@@ -34,6 +44,13 @@ def height_one(
     precision: Any,
 ) -> jax.Array:
     """As a 2-D convolution, for which XLA and cuDNN pick far better kernels than for a 1-D one."""
+    if groups > 1 and breaks_groups(x, weight):
+        pairs = zip(
+            jnp.split(x, groups, geometry.channel_axis), jnp.split(weight, groups), strict=True
+        )
+        return jnp.concatenate(
+            [height_one(*pair, geometry, 1, precision) for pair in pairs], geometry.channel_axis
+        )
     layout = "NHWC" if geometry.channels_last else "NCHW"
     low, high = geometry.low, geometry.high
     if min(low, high) < 0:
