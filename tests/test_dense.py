@@ -216,6 +216,7 @@ ALL = ["dense", "dense_input_gradient", "dense_weight_gradient"]
         ((8, 4096, 64), (128, 64, 3), dict(data_format="NLC"), ALL[2:]),
         ((8, 4096, 16), (32, 16, 4), dict(data_format="NLC", stride=2), ALL[1:]),
         ((8, 32, 4097), (32, 32, 3), {}, ALL[2:]),
+        ((8, 45, 4097), (51, 45, 3), {}, ALL),
         ((8, 4097, 1), (512, 1, 10), dict(data_format="NLC", stride=5), ALL),
     ],
 )

@@ -44,9 +44,13 @@ class Layer(NamedTuple):
         return self.groups == 1 and self.narrowest > 1 and not small
 
     @property
+    def has_whole_vectors(self) -> bool:
+        """Whether cuDNN needs to pad neither side's channels."""
+        return not any(n * self.x.dtype.itemsize % 16 for n in self.weight[:2])
+
+    @property
     def is_cudnn_layout(self) -> bool:
-        vector = 16 // self.x.dtype.itemsize
-        return self.geometry.channels_last and not any(n % vector for n in self.weight[:2])
+        return self.geometry.channels_last and self.has_whole_vectors
 
     @property
     def has_odd_rows(self) -> bool:
@@ -79,7 +83,9 @@ def _for_product(layer: Layer, fewest_strided_channels: int) -> str | None:
         and layer.weight[1] >= fewest_strided_channels
     ):
         return _STRIDED
-    return _ODD if layer.has_odd_rows else None
+    return (
+        _ODD if layer.has_odd_rows and (layer.has_whole_vectors or layer.narrowest >= 64) else None
+    )
 
 
 def for_forward(layer: Layer) -> str | None:
@@ -93,7 +99,7 @@ def for_input_gradient(layer: Layer) -> str | None:
 def for_weight_gradient(layer: Layer) -> str | None:
     if layer.is_unrounded:
         return _UNROUNDED
-    # XLA's weight gradient of a dilated layer is up to 100 times slower than the kernel.
+    # XLA's weight gradient of a dilated layer can be 100 times slower than the kernel.
     if not layer.suits_cudnn or layer.geometry.dilation > 1:
         return None
     if layer.is_wide(128):
