@@ -102,6 +102,17 @@ def test_a_grouped_gradient_beside_an_idle_auto_axis_with_no_mesh_set(implementa
     assert_same(gradient(*place(make_mesh("auto"), [w, x], [P(), P("b")])), gradient(w, x))
 
 
+@pytest.mark.parametrize("implementation", ["auto", "xla"])
+def test_a_grouped_gradient_on_one_auto_axis_gathers_nothing(implementation):
+    mesh = jax.make_mesh((jax.device_count(),), ("b",), (AxisType.Auto,))
+    x, w = integers(0, (8, 4, 7)), integers(1, (8, 2, 3))
+    convolve = lambda w, x: jax_ops.conv1d(x, w, groups=2, implementation=implementation)
+    gradient = jax.grad(lambda w, x: (convolve(w, x) ** 2).sum())
+    result, collectives, _ = run(mesh, gradient, *place(mesh, [w, x], [P(), P("b")]))
+    assert_same(result, gradient(w, x))
+    assert collectives <= SUMS
+
+
 @each_operator
 def test_an_auto_batch_beside_explicit_channels(operator):
     mesh, args, both = (

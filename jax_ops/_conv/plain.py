@@ -27,13 +27,13 @@ def add_bias(y: jax.Array, bias: jax.Array | None, geometry: Geometry) -> jax.Ar
 
 
 def breaks_groups(*arrays: jax.Array) -> bool:
-    """Whether XLA may get the weight gradient of a convolution with groups wrong.
+    """Whether XLA may mishandle the weight gradient of a convolution with groups.
 
-    Before JAX 0.12, it adds the gradient up over Auto axes that the batch is not sharded over too.
+    On an Auto mesh it gathers the activations, or before JAX 0.12 may add the gradient up over axes
+    that the batch is not sharded over.
     """
     meshes = (jax.typeof(x).sharding.mesh for x in arrays)
-    most = max(sum(mesh.shape[name] > 1 for name in mesh.auto_axes) for mesh in meshes)
-    return most > 1 and jax.__version_info__ < (0, 12)
+    return any(mesh.shape[name] > 1 for mesh in meshes for name in mesh.auto_axes)
 
 
 def height_one(
