@@ -14,7 +14,7 @@ from jax_ops._conv.depthwise import Depthwise
 from jax_ops._conv.geometry import Activation, Geometry
 from jax_ops._core import arguments
 from jax_ops._core.autodiff import apply
-from jax_ops._core.kernel import Implementation
+from jax_ops._core.kernel import Implementation, Struct
 
 _FAN_OUT = 8
 _JNP_MODES = {"zeros": None, "reflect": "reflect", "replicate": "edge", "circular": "wrap"}
@@ -40,7 +40,7 @@ def _conv1d(x: jax.Array, weight: jax.Array, bias: Any, options: _Options) -> ja
         geometry = geometry._replace(low=min(geometry.low, 0), high=min(geometry.high, 0))
     dense = Dense(geometry, groups, precision, activation)
     # One channel fans out faster on tensor cores, wherever they may be used.
-    unrounded = x.dtype.itemsize == 8 or (x.dtype.itemsize == 4 and dense.exact)
+    unrounded = dense.layer(Struct(x.shape, x.dtype), weight.shape).is_unrounded
     fans_out = groups == 1 and weight.shape[0] >= _FAN_OUT and not unrounded
     if weight.shape[1] != 1 or fans_out:
         return apply(dense, x, weight, bias, implementation=implementation)[0]
