@@ -247,11 +247,11 @@ def test_weights_that_outgrow_their_workspace_take_narrower_tiles(monkeypatch):
 
 @pytest.mark.parametrize("data_format", FORMATS)
 def test_weights_that_fit_no_workspace_take_the_general_kernel(data_format, monkeypatch):
-    """In 16 bits it otherwise takes hundreds of megabytes of weights to get there."""
+    """Only weights of another type need one, and it otherwise takes hundreds of megabytes of them."""
     monkeypatch.setattr(native, "product_workspace", lambda *sizes: 0)
     options = dict(stride=2, padding=(2, 1), groups=2, data_format=data_format)
     x = fractions(0, (2, 50, 18) if data_format == "NLC" else (2, 18, 50), F16)
-    w, b = integers(1, (22, 9, 3), F16), integers(2, (22,), F16)
+    w, b = integers(1, (22, 9, 3), F32), integers(2, (22,), F32)
     with only_kernels("dense", "GeneralProduct"):
         y = jax_ops.conv1d(x, w, b, implementation="cuda", **options)
         assert_exact(y, reference.conv1d(x, w, b, **options)[0], F16)

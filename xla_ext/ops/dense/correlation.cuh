@@ -60,13 +60,14 @@ struct TensorCorrelation {
   JAX_OPS_DEVICE void fill_pieces(const Tile& at, char* stage) const {
     const bool turns = !kIsHalf<T> && c.dy.channels_last();
     if (!plan.dy_boxes.count) {
-      copy_rectangle<T>(plan.dy, c.dy, c.outs, of_dy(at), at.window,
-                        [&](uint32_t line, uint32_t byte) {
-                          return stage + device::panel_offset(dy_lines(), turns ? byte / 4 : line,
-                                                              turns ? 4 * line : byte);
-                        });
+      copy_rectangle<T, Me::kSpareVectors>(
+          plan.dy, c.dy, c.outs, of_dy(at), at.window, [&](uint32_t line, uint32_t byte) {
+            return stage + device::panel_offset(dy_lines(), turns ? byte / 4 : line,
+                                                turns ? 4 * line : byte);
+          });
     }
-    if (!plan.input.boxes.count) copy_input<T>(c, plan.input, at, stage + plan.columns_bytes);
+    if (!plan.input.boxes.count)
+      copy_input<T, Me::kSpareVectors>(c, plan.input, at, stage + plan.columns_bytes);
   }
 
   JAX_OPS_DEVICE bool reads_matrices() const {
@@ -130,12 +131,14 @@ struct TensorCorrelation {
     };
     float total = 0;
     if (device::thread_index() >= sharers * N) return total;
+    if (transposed()) {
+      JAX_OPS_UNROLL_BY_4
+      for (int i = device::thread_index() / N; i < pieces; i += sharers)
+        total += Pack<T, 1>::load_shared(at(i, 2 * column))[0];
+      return total;
+    }
     JAX_OPS_ROLLED
     for (int i = device::thread_index() / N; i < pieces; i += sharers) {
-      if (transposed()) {
-        total += Pack<T, 1>::load_shared(at(i, 2 * column))[0];
-        continue;
-      }
       const auto piece = Pack<T, kVector>::load_shared(at(column, i * kVectorBytes));
       JAX_OPS_UNROLL
       for (int e = 0; e < kVector; ++e) total += piece[e];

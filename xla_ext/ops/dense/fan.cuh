@@ -66,7 +66,7 @@ struct FanBackward {
 
   JAX_OPS_DEVICE void fill_pieces(const Corner& at, char* stage) const {
     if (!plan.dy_boxes.count) {
-      copy_rectangle<T>(plan.dy, c.dy, c.outs, at, at.window, [&](uint32_t line, uint32_t byte) {
+      copy_rectangle<T, 1>(plan.dy, c.dy, c.outs, at, at.window, [&](uint32_t line, uint32_t byte) {
         return stage + device::panel_offset(lines(), line, byte);
       });
     }

@@ -113,7 +113,7 @@ std::optional<CorrelationPlan> plan_correlation(const Correlation& c, int64_t ma
   const int piece = last && !is_transposed(c) ? 4 : piece_bytes(c.dy, c.outs, c.element_bytes);
   const int lines = last ? windows : columns,
             line_bytes = (last ? columns : windows) * c.element_bytes;
-  plan.dy = plan_copy(piece, lines, line_bytes / piece, plan.grid.threads);
+  plan.dy = plan_rectangle(piece, lines, line_bytes, plan.grid.threads);
   if (piece == kVectorBytes && suits_boxes(c)) plan.dy_boxes = panel_boxes(lines, line_bytes);
   plan.sets = SmallDivider(c.sets), plan.groups = SmallDivider(c.groups);
   plan.channels = SmallDivider(plan.input.channels), plan.taps = SmallDivider(plan.input.taps);

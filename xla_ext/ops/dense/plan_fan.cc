@@ -48,7 +48,7 @@ std::optional<FanPlan> plan_fan(const Correlation& c, int64_t max_parts, int sha
 
   const int piece = piece_bytes(c.dy, c.outs, c.element_bytes);
   const int lines = last ? kTileRows : outs, line_bytes = last ? teams * line : line;
-  plan.dy = plan_copy(piece, lines, line_bytes / piece, plan.grid.threads);
+  plan.dy = plan_rectangle(piece, lines, line_bytes, plan.grid.threads);
   if (piece == kVectorBytes) plan.dy_boxes = panel_boxes(lines, line_bytes);
   return plan;
 }

@@ -6,8 +6,9 @@ namespace {
 constexpr int64_t kProductDepth = 2;
 // With channels last, a stage takes this much of each position before it takes more taps.
 constexpr int64_t kPositionBytes = 64;
-// A kernel that packs the weights pays once a block would gather this many.
-constexpr int64_t kGatheredWeights = 20000;
+// A kernel that packs the weights pays once a block would gather this many. It must wait for
+// single 16-bit ones.
+constexpr int64_t kGatheredWeights = 20000, kGatheredHalves = 4096;
 // Unfolding copies each element by itself for every tap, which only this few channels repay.
 constexpr int64_t kMostUnfolded = 4;
 
@@ -148,12 +149,13 @@ bool plan_weights(ProductPlan& plan, const Product& p, int64_t workspace_bytes) 
   plan.weights = plan.columns_adjacent ? plan_copy(piece, pieces, columns, plan.grid.threads)
                                        : plan_copy(piece, columns, pieces, plan.grid.threads);
 
-  const bool direct = piece >= 4 && p.weight.type == p.type;
+  const bool direct = p.weight.type == p.type;
   const int64_t stages = plan.stages.divisor(),
                 gathered = ceil_div(plan.items, plan.grid.blocks) * stages * columns * pieces;
   const double bytes = 1.0 * (p.weight.group_stride ? p.groups : 1) * p.sets *
                        plan.column_tiles.divisor() * stages * plan.columns_bytes;
-  if ((!direct || gathered > kGatheredWeights) && bytes <= least(workspace_bytes, kMaxCount))
+  const int64_t most_gathered = piece == 2 ? kGatheredHalves : kGatheredWeights;
+  if ((!direct || gathered > most_gathered) && bytes <= least(workspace_bytes, kMaxCount))
     plan.packed_bytes = bytes;
   return direct || plan.packed_bytes;
 }
@@ -163,13 +165,11 @@ void plan_results(ProductPlan& plan, const Product& p) {
   const bool last = p.y.channels_last(), whole = p.out_stride == 1;
   plan.inner_columns = SmallDivider(last ? p.outs : p.phases);
   plan.row_bits = ceil_log2(plan.rows);
-  plan.inner_bits =
-      last ? plan.chunk_bits : least(std::countr_zero<uint64_t>(p.phases), plan.chunk_bits);
+  plan.inner_bits = least(std::countr_zero<uint64_t>(p.phases), plan.chunk_bits);
   const bool in_fours =
       whole || (p.phases % 4 == 0 && p.out_stride % 4 == 0 && p.out_offset % 4 == 0);
   plan.vector_results = last ? p.outs % 4 == 0 : in_fours && p.y.length % 4 == 0;
-  plan.plain_results = whole && plan.split_bits == 0 &&
-                       (plan.vector_results || (!last && plan.rows <= plan.grid.threads));
+  plan.plain_results = p.phases == 1 << plan.inner_bits;
 }
 
 std::optional<ProductPlan> plan_choice(const Product& p, Choice choice, int64_t workspace_bytes,
@@ -191,7 +191,10 @@ std::optional<ProductPlan> plan_choice(const Product& p, Choice choice, int64_t 
     plan.unfolded = p.channels <= kMostUnfolded && p.taps > 1;
     if (!plan.unfolded && plan_stage(plan, p, columns_first, buffers, memory)) return true;
     plan.unfolded = true;
-    return plan_stage(plan, unfold(p), columns_first, buffers, memory);
+    if (!plan_stage(plan, unfold(p), columns_first, buffers, memory)) return false;
+    plan.input.copy =
+        plan_copy(p.element_bytes, plan.channels, plan.input.windows, plan.grid.threads);
+    return true;
   };
   const bool at_once = items == plan.grid.blocks && plan_depth(1) && plan.stages.divisor() == 1;
   if (!at_once && !plan_depth(kProductDepth)) return {};

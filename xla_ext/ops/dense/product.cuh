@@ -75,7 +75,8 @@ struct TensorProduct {
     }
     if (plan.input.boxes.count) return;
     char* to = stage + plan.columns_bytes;
-    plan.unfolded && !plan.overlaid ? copy_unfolded(at, to) : copy_input<T>(p, plan.input, at, to);
+    plan.unfolded && !plan.overlaid ? copy_unfolded(at, to)
+                                    : copy_input<T, Me::kSpareVectors>(p, plan.input, at, to);
   }
 
   JAX_OPS_DEVICE void multiply(Me& me, const Corner& at, bool busy, const char* stage) const {

@@ -38,7 +38,7 @@ struct ResidentProduct {
   JAX_OPS_DEVICE void fill(int item) const {
     char* to = device::shared<char>() + plan.columns_bytes;
     if (plan.has_pieces) {
-      copy_input<T>(p, plan.input, locate(item), to);
+      copy_input<T, 4>(p, plan.input, locate(item), to);
       device::commit_copies();
     } else if (device::thread_index() == 0) {
       arrivals().expect(plan.boxed_bytes);

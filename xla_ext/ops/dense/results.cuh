@@ -77,45 +77,50 @@ struct Results {
     }
   }
 
-  // The same with no splits or interleaved phases. A thread keeps its place along y's
-  // contiguous axis, and steps along the other.
-  template <int V, bool kColumnsFirst>
-  JAX_OPS_DEVICE void store_plain(const float* staged, int first, int columns) const {
-    const int bits = kColumnsFirst ? plan.chunk_bits : plan.row_bits,
-              start = device::thread_index() * V;
-    const int along = start & ((1 << bits) - 1), step = device::thread_count() * V >> bits;
-    const int row = kColumnsFirst ? start >> bits : along,
-              column = kColumnsFirst ? along : start >> bits;
+  // The same with less arithmetic. A thread keeps its place along y's contiguous axis, and steps
+  // down the rows if that axis is the channels, or else across the outs.
+  template <int V, bool kDown>
+  JAX_OPS_DEVICE void store_plain(const float* staged, int first, int columns, int start) const {
+    const int bits = kDown ? plan.chunk_bits : plan.row_bits + plan.inner_bits;
+    const int along = start & ((1 << bits) - 1), across = start >> bits,
+              lines = most(device::thread_count() * V >> bits, 1);
+    int row = kDown ? across : along >> plan.inner_bits;
+    const int column =
+        kDown ? along : (across << plan.inner_bits) + (along & ((1 << plan.inner_bits) - 1));
     if (first + column >= columns) return;
     const Destination to = destinations()[first + column];
-    const int end = kColumnsFirst         ? to.rows.count
-                    : row < to.rows.count ? least(columns - first, 1 << plan.chunk_bits)
-                                          : 0;
+    if (kDown && row < to.rows.first) row += lines;
+    const int step = kDown ? lines : lines << plan.inner_bits, begin = kDown ? row : column;
+    const int end = kDown              ? to.rows.first + to.rows.count
+                    : to.rows.has(row) ? least(columns - first, 1 << plan.chunk_bits)
+                                       : 0;
     const float *from = staged + row * plan.row_pitch + column * plan.column_pitch,
                 *bias = biases() + first + column;
-    const int pitch = step * (kColumnsFirst ? plan.row_pitch : plan.column_pitch);
-    const int64_t stride = step * (kColumnsFirst ? p.y.position_stride : p.y.channel_stride);
-    int64_t offset = to.offset + row * p.y.position_stride;
-    auto offsets = Pack < float, kColumnsFirst ? V : 1 > ::load_shared(bias);
-    const auto next = [&](float (&values)[V]) {
-      if constexpr (!kColumnsFirst) offsets = offsets.load_shared(bias);
-      const auto sums = Pack<float, V>::load_shared(from);
+    const int pitch = step * (kDown ? plan.row_pitch : plan.column_pitch);
+    const int64_t row_stride = p.out_stride * p.y.position_stride,
+                  stride = lines * (kDown ? row_stride : p.y.channel_stride);
+    int64_t offset = to.offset + row * row_stride;
+    auto offsets = Pack < float, kDown ? V : 1 > ::load_shared(bias);
+    const auto add_bias = [&](float (&values)[V]) {
+      if constexpr (!kDown) offsets = offsets.load_shared(bias);
       JAX_OPS_UNROLL
-      for (int v = 0; v < V; ++v) values[v] = sums[v] + offsets[v * kColumnsFirst];
+      for (int v = 0; v < V; ++v) values[v] += offsets[v * kDown];
       from += pitch, bias += step;
     };
     float values[V];
-    if (p.activation.kind != Activation::kNone) {
+    if (plan.split_bits || p.activation.kind != Activation::kNone) {
       JAX_OPS_ROLLED
-      for (int i = start >> bits; i < end; i += step, offset += stride)
-        next(values), finish(values, offset);
+      for (int i = begin; i < end; i += step, offset += stride)
+        read_sums(plan, from, values), add_bias(values), finish(values, offset);
       return;
     }
     T* y = static_cast<T*>(p.y.data) + offset;
     JAX_OPS_UNROLL_BY_4
-    for (int i = start >> bits; i < end;
-         i += step, y = device::advanced(y, stride * int{sizeof(T)})) {
-      next(values);
+    for (int i = begin; i < end; i += step, y = device::advanced(y, stride * int{sizeof(T)})) {
+      const auto sums = Pack<float, V>::load_shared(from);
+      JAX_OPS_UNROLL
+      for (int v = 0; v < V; ++v) values[v] = sums[v];
+      add_bias(values);
       Pack<T, V>::of(values).store(y);
     }
   }
@@ -137,12 +142,20 @@ struct Results {
   }
 
   // Stores the chunk that begins at column `first` of the tile's `columns`.
+  template <int V>
   JAX_OPS_DEVICE void store(const float* staged, int first, int columns) const {
-    if (!plan.plain_results)
-      return plan.vector_results ? store_any<4>(staged, first) : store_any<1>(staged, first);
-    if (plan.column_pitch == 1) return store_plain<4, true>(staged, first, columns);
-    plan.vector_results ? store_plain<4, false>(staged, first, columns)
-                        : store_plain<1, false>(staged, first, columns);
+    const int start = device::thread_index() * V;
+    if (p.y.channels_last()) return store_plain<V, true>(staged, first, columns, start);
+    if (!plan.plain_results) return store_any<V>(staged, first);
+    int next = start;
+    JAX_OPS_ROLLED
+    do {
+      store_plain<V, false>(staged, first, columns, next);
+    } while ((next += device::thread_count() * V) < plan.rows << plan.inner_bits);
+  }
+
+  JAX_OPS_DEVICE void store(const float* staged, int first, int columns) const {
+    plan.vector_results ? store<4>(staged, first, columns) : store<1>(staged, first, columns);
   }
 };
 

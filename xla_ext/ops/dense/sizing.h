@@ -51,6 +51,12 @@ inline CopyPlan plan_copy(int piece_bytes, int lines, int pieces, int threads) {
   return {piece_bytes, lines, most(threads / pieces, 1), SmallDivider(pieces)};
 }
 
+// Lines of a signal that are aligned to only two bytes are copied as shifted vectors.
+inline CopyPlan plan_rectangle(int piece_bytes, int lines, int line_bytes, int threads) {
+  const int unit = piece_bytes == 2 ? kVectorBytes : piece_bytes;
+  return plan_copy(piece_bytes, lines, ceil_div(line_bytes, unit), threads);
+}
+
 inline BoxPlan panel_boxes(int lines, int line_bytes) {
   constexpr int kLine = device::kPanelLineBytes;
   return {int(ceil_div(line_bytes, kLine)), lines, lines * kLine, 0, kLine / kVectorBytes};
@@ -110,7 +116,7 @@ struct InputSize {
   bool spoils_boxes() const { return piece == kVectorBytes && !fits_boxes(); }
 
   InputPlan plan(const Windows& w, int threads) const {
-    InputPlan plan{plan_copy(piece, lines, line_bytes / piece, threads)};
+    InputPlan plan{plan_rectangle(piece, lines, line_bytes, threads)};
     if (piece == kVectorBytes && fits_boxes() && suits_boxes(w))
       plan.boxes = {int(boxes), int(box_lines), int(box_lines * pitch), int(box_lines), 0};
     plan.channels_last = w.x.channels_last(), plan.turned = turned_pitch;

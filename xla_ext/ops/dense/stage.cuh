@@ -58,6 +58,53 @@ JAX_OPS_DEVICE void copy_pieces(const CopyPlan& plan, Locate locate) {
   }
 }
 
+// Likewise for vectors of 16-bit elements whose lines may begin in the middle of a word. A word is
+// read if its upper half exists, and a vector's last element by itself: no read leaves the array.
+// A thread has kBatch vectors on their way, in five registers each.
+template <int kBatch, typename Locate>
+JAX_OPS_DEVICE void copy_shifted(const CopyPlan& plan, Range elements, Locate locate) {
+  constexpr int kCount = kVectorBytes / 2;
+  // A byte of selectors picks an element from a word and the last element, which zeros follow.
+  constexpr uint64_t kOwn = 0x3210321032103210, kZeros = 0x7676767676767676, kLast = 0x54;
+  const auto [first_line, first_piece] = plan.pieces.divide(device::thread_index());
+  if (first_line >= plan.lines_at_once) return;
+  JAX_OPS_ROLLED
+  for (int index = first_piece; index < plan.pieces.divisor(); index += device::thread_count()) {
+    const int start = elements.first - index * kCount, first = least(most(start, 0), kCount),
+              end = least(most(start + elements.count, first), kCount), last = most(end - 1, 0);
+    const uint64_t own = (uint64_t{1} << 8 * last) - (uint64_t{1} << 8 * least(first, last));
+    const uint64_t selectors =
+        kZeros ^ ((kZeros ^ kOwn) & own) ^ (kLast ^ kZeros % 256) << 8 * last;
+    const uint32_t existing = (1 << end) - (1 << first);
+    const auto odd = [](const Piece& piece) { return int(uintptr_t(piece.from)) & 2; };
+    JAX_OPS_ROLLED
+    for (int line = first_line; line < plan.lines; line += kBatch * plan.lines_at_once) {
+      uint32_t words[kBatch][5] = {};
+      JAX_OPS_UNROLL
+      for (int i = 0, at = line; i < kBatch; ++i, at += plan.lines_at_once) {
+        const Piece piece = locate(at, index);
+        const char* from = static_cast<const char*>(piece.from);
+        const uint32_t halves = piece.exists && at < plan.lines ? existing << odd(piece) / 2 : 0;
+        JAX_OPS_UNROLL
+        for (int j = 0; j < 4; ++j)
+          device::read_if<4>(halves & 2 << 2 * j, from - odd(piece) + 4 * j, words[i] + j);
+        device::read_if<2>(halves, from + 2 * last, words[i] + 4);
+      }
+      JAX_OPS_UNROLL
+      for (int i = 0, at = line; i < kBatch; ++i, at += plan.lines_at_once) {
+        if (at >= plan.lines) break;
+        const Piece piece = locate(at, index);
+        JAX_OPS_UNROLL
+        for (int j = 0; j < 4; ++j) {
+          const uint32_t pair = device::funnel_right(words[i][j], words[i][j + 1], 8 * odd(piece));
+          words[i][j] = device::pick_bytes(pair, words[i][4], uint32_t(selectors >> 16 * j));
+        }
+        device::write_shared<kVectorBytes>(piece.to, words[i]);
+      }
+    }
+  }
+}
+
 // Where a stage's part of a signal begins.
 struct Corner {
   int group, row, set, channel, tap;
@@ -79,7 +126,7 @@ struct Corner {
 
 // Copies a rectangle of a signal that has `channels` in each set, from `at`'s channel and
 // `position` on, to place(line, byte).
-template <typename T, typename Place>
+template <typename T, int kBatch, typename Place>
 JAX_OPS_DEVICE void copy_rectangle(const CopyPlan& plan, const Signal& signal, int channels,
                                    const Corner& at, int64_t position, Place place) {
   const bool last = signal.channels_last();
@@ -88,16 +135,20 @@ JAX_OPS_DEVICE void copy_rectangle(const CopyPlan& plan, const Signal& signal, i
   const uint64_t pitch = (last ? signal.position_stride : signal.channel_stride) * sizeof(T);
   const T* origin = static_cast<const T*>(signal.data) +
                     signal.offset(at.group, at.row, at.set * channels + at.channel, position);
+  const auto at_byte = [&](uint32_t line, uint32_t byte, bool exists) {
+    return Piece{place(line, byte), reinterpret_cast<const char*>(origin) + byte + line * pitch,
+                 lines.has(line) && exists};
+  };
   const auto run = [&]<int kBytes>(std::integral_constant<int, kBytes>) {
     copy_pieces<kBytes>(plan, [&](uint32_t line, uint32_t piece) {
-      return Piece{place(line, piece * kBytes),
-                   reinterpret_cast<const char*>(origin) + piece * kBytes + line * pitch,
-                   lines.has(line) && elements.has(piece * (kBytes / sizeof(T)))};
+      return at_byte(line, piece * kBytes, elements.has(piece * (kBytes / sizeof(T))));
     });
   };
   if (plan.piece_bytes == kVectorBytes) return run(std::integral_constant<int, kVectorBytes>{});
   if (sizeof(T) == 4 || plan.piece_bytes == 4) return run(std::integral_constant<int, 4>{});
-  run(std::integral_constant<int, sizeof(T)>{});
+  copy_shifted<kBatch>(plan, elements, [&](uint32_t line, uint32_t piece) {
+    return at_byte(line, piece * kVectorBytes, true);
+  });
 }
 
 // The same as boxes, each `lines` and `vectors` on from the last.
@@ -115,14 +166,14 @@ JAX_OPS_DEVICE void copy_boxes(device::Arrivals& arrivals, const device::BoxMap&
   }
 }
 
-template <typename T>
+template <typename T, int kBatch>
 JAX_OPS_DEVICE void copy_input(const Windows& w, const InputPlan& plan, const Corner& at,
                                char* to) {
   int64_t position = at.position(w) - at.skew<T>(w, plan);
   JAX_OPS_ROLLED
   for (int i = 0; i < plan.segments; ++i, position += w.dilation, to += plan.segment_bytes) {
-    copy_rectangle<T>(plan.copy, w.x, w.channels, at, position,
-                      [&](int line, int byte) { return to + line * plan.pitch + byte; });
+    copy_rectangle<T, kBatch>(plan.copy, w.x, w.channels, at, position,
+                              [&](int line, int byte) { return to + line * plan.pitch + byte; });
   }
 }
 

@@ -29,6 +29,8 @@ JAX_OPS_DEVICE void read_elements(const char* origin, const int (&offsets)[2], i
 template <typename T, int N, int kTiles>
 struct Member {
   static constexpr int kPerWord = 4 / sizeof(T), kStep = kStepBytes / sizeof(T);
+  // How many vectors its registers can hold beside the sums.
+  static constexpr int kSpareVectors = N * kTiles == 64 ? 2 : 4;
   using Rows = uint32_t[kTiles][4];
 
   const BlockPlan& plan;

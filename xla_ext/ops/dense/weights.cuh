@@ -51,11 +51,10 @@ JAX_OPS_DEVICE void copy_weights(const Product& p, const ProductPlan& plan, cons
   if (plan.weights.piece_bytes == kVectorBytes) {
     copy_pieces<kVectorBytes>(plan.weights,
                               [&](int column, int i) { return piece(column, i * kVectorOf<T>); });
-  } else if constexpr (!kIsHalf<T>) {
-    if (plan.columns_adjacent)
-      return copy_pieces<4>(plan.weights,
-                            [&](int term, int column) { return piece(column, term); });
-    copy_pieces<4>(plan.weights, piece);
+  } else if (plan.columns_adjacent) {
+    copy_pieces<sizeof(T)>(plan.weights, [&](int term, int column) { return piece(column, term); });
+  } else {
+    copy_pieces<sizeof(T)>(plan.weights, piece);
   }
 }
 
