@@ -8,3 +8,10 @@ def product_workspace(
     sets: int, outs: int, channels: int, taps: int, element_bytes: int, /
 ) -> int: ...
 def correlation_workspace(windows: int, sums: int, f64: bool, /) -> int: ...
+def dense_microseconds(
+    sizes: tuple[int, int, int, int, int, int],
+    steps: tuple[int, int, int],
+    channels_last: bool,
+    element_bytes: int,
+    /,
+) -> list[float]: ...

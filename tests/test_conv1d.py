@@ -75,7 +75,7 @@ def test_the_jacobian_of_an_empty_output(implementation):
     assert (dx.shape, dw.shape) == ((1, 1, 0, 1, 1, 1), (1, 1, 0, 1, 1, 2))
 
 
-@pytest.mark.parametrize("weight", [W, integers(1, (6, 4, 3))], ids=["depthwise", "dense"])
+@pytest.mark.parametrize("weight", [W, integers(1, (6, 2, 3))], ids=["depthwise", "grouped"])
 def test_xla_gets_a_convolution_of_height_one(weight):
     function = lambda x: jax_ops.conv1d(
         x, weight, groups=4 // weight.shape[1], implementation="xla"
@@ -83,7 +83,7 @@ def test_xla_gets_a_convolution_of_height_one(weight):
     assert re.search(r"stablehlo.convolution.*\(tensor<2x4x1x11xf32>", cuda_text(function, X))
 
 
-def test_xla_gets_a_strided_dense_convolution_as_it_is():
+def test_xla_gets_an_ungrouped_convolution_as_it_is():
     function = lambda x: jax_ops.conv1d(x, integers(1, (6, 4, 3)), stride=2, implementation="xla")
     assert re.search(r"stablehlo.convolution.*\(tensor<2x4x11xf32>", cuda_text(function, X))
 

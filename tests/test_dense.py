@@ -10,7 +10,7 @@ import pytest
 
 import jax_ops
 from jax_ops._core.extension import native
-from tests import checks, reference
+from tests import checks, emulator, reference
 from tests.support import (
     BF16,
     F16,
@@ -73,6 +73,33 @@ def test_any_shape(dtype, data_format, data):
 )
 def test_plans(shape, options, dtype, data_format):
     checks.conv1d(*shape, groups=1, dtype=dtype, data_format=data_format, **options)
+
+
+@pytest.mark.parametrize("data_format", FORMATS)
+@pytest.mark.parametrize("dtype", [F16, F32], ids=str)
+@pytest.mark.parametrize(
+    ("shape", "options"),
+    [
+        ((2, 328, 30, 9), dict(outs=20, activation="relu")),
+        ((1, 203, 77, 11), dict(outs=9, stride=2, padding=(5, 5))),
+        ((1, 8, 61, 15), dict(outs=400, stride=4)),  # in dx, with two kinds of phases
+    ],
+)
+def test_blocks_share_a_long_sum(shape, options, dtype, data_format):
+    arrivals = lambda: emulator.launches()["device::Arrival*"]
+    before = None if jax.default_backend() == "gpu" else arrivals()
+    checks.conv1d(
+        *shape, groups=1, dtype=dtype, parameter_dtype=BF16, data_format=data_format, **options
+    )
+    assert before is None or arrivals() > before
+
+
+@pytest.mark.parametrize("data_format", FORMATS)
+@pytest.mark.parametrize("left", range(9))
+def test_lines_that_begin_in_the_middle_of_a_word(left, data_format):
+    """Between them, the paddings and sizes end a line at each element of a vector."""
+    options = dict(groups=1, dtype=BF16, padding=(left, 2), data_format=data_format)
+    checks.conv1d(3, 9 + 2 * left, 35, 3, outs=11, **options)
 
 
 @hypothesis.given(
@@ -247,7 +274,7 @@ def test_weights_that_outgrow_their_workspace_take_narrower_tiles(monkeypatch):
 
 @pytest.mark.parametrize("data_format", FORMATS)
 def test_weights_that_fit_no_workspace_take_the_general_kernel(data_format, monkeypatch):
-    """Only weights of another type need one, and it otherwise takes hundreds of megabytes of them."""
+    """Only weights of another type need one. Otherwise it takes hundreds of megabytes of them."""
     monkeypatch.setattr(native, "product_workspace", lambda *sizes: 0)
     options = dict(stride=2, padding=(2, 1), groups=2, data_format=data_format)
     x = fractions(0, (2, 50, 18) if data_format == "NLC" else (2, 18, 50), F16)
@@ -282,38 +309,3 @@ def test_only_the_wanted_gradients_are_made(argnums, calls):
         )
         == calls
     )
-
-
-ALL = ["dense", "dense_input_gradient", "dense_weight_gradient"]
-
-
-@pytest.mark.parametrize(
-    ("x", "w", "options", "calls"),
-    [
-        ((8, 64, 4096), (128, 64, 3), {}, ALL),
-        ((8, 512, 4096), (512, 512, 3), {}, []),
-        ((8, 512, 4096), (512, 512, 3), dict(dilation=2), ALL[2:]),
-        ((8, 512, 4096), (512, 32, 3), dict(groups=16), ALL),
-        ((8, 4096, 64), (128, 64, 3), dict(data_format="NLC"), ALL[2:]),
-        ((8, 4096, 16), (32, 16, 4), dict(data_format="NLC", stride=2), ALL[1:]),
-        ((8, 32, 4097), (32, 32, 3), {}, ALL[2:]),
-        ((8, 4096, 64), (128, 64, 3), dict(data_format="NLC", padding=(2, 0)), ALL),
-        ((8, 4096, 64), (128, 64, 9), dict(data_format="NLC", padding=(8, 0)), ALL[2:]),
-        ((8, 8192, 27), (512, 27, 7), dict(data_format="NLC", stride=2), ALL[1:]),
-        ((2, 4096, 64), (128, 64, 3), dict(data_format="NLC", padding=(2, 0)), ALL[2:]),
-        ((2, 4096, 16), (32, 16, 3), dict(data_format="NLC", stride=2), ALL[2:]),
-        ((4096, 32, 12), (32, 32, 3), {}, []),
-        ((8, 45, 4097), (51, 45, 3), {}, ALL),
-        ((16, 8, 256), (1024, 8, 9), dict(stride=2, padding=4), ALL[::2]),
-        ((16, 8, 4096), (1024, 8, 9), dict(stride=2, padding=4), ALL),
-        (
-            (8, 4097, 1),
-            (512, 1, 10),
-            dict(data_format="NLC", stride=5),
-            ["dense", "dense_backward"],
-        ),
-    ],
-)
-def test_the_choice_of_auto(x, w, options, calls):
-    both = jax.value_and_grad(lambda *xs: jax_ops.conv1d(*xs, **options).sum(), (0, 1))
-    assert sorted(custom_calls(both, *(jax.ShapeDtypeStruct(s, BF16) for s in (x, w)))) == calls

@@ -74,12 +74,11 @@ def test_same_padding_with_a_kernel_shorter_than_the_stride(implementation):
 
 @pytest.mark.parametrize("groups", [1, 4])
 @pytest.mark.parametrize("width", [2, 5])
-def test_nan_reaches_only_its_taps(groups, width):
-    x = np.ones((1, 4, 9), F32)
+@pytest.mark.parametrize("channels", [4, 40])
+def test_nan_reaches_only_its_taps(groups, width, channels):
+    x, w = np.ones((1, channels, 9), F32), np.ones((channels, 4 // groups, width), F32)
     x[:, :, 4] = np.nan
-    y = jax_ops.conv_transpose1d(
-        x, np.ones((4, 4 // groups, width), F32), stride=3, groups=groups, implementation="cuda"
-    )
+    y = jax_ops.conv_transpose1d(x, w, stride=3, groups=groups, implementation="cuda")
     assert np.flatnonzero(np.isnan(y).any((0, 1))).tolist() == list(range(12, 12 + width))
 
 

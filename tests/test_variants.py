@@ -13,32 +13,22 @@ INTEGERS = [np.dtype(f"{sign}int{bits}") for sign in ("", "u") for bits in (8, 1
 # Rows, ragged rows, columns and scalar columns; the last two are split between blocks.
 SUMS = [((3, 1), (2, 3, 64)), ((5, 1), (5, 4099)), ((1, 16), (2500, 16)), ((2, 1, 7), (2, 751, 7))]
 SUMS += [((1, 7), (1501, 7))]  # rows are folded into vectors, and some are left over
-# (batch, channels, length, width, outs, format) for which the plans pick each tile of columns.
+# (batch, channels, length, width, outs, format) for which the plans pick each tile of columns, and
+# last those whose blocks share a sum.
 TILED = [
-    (1, 1, 8, 1, 8, "NCL"),
-    (1, 8, 2056, 1, 32, "NCL"),
-    (1, 32, 136, 1, 8, "NCL"),
-    (1, 128, 40, 1, 32, "NCL"),
-    (3, 1, 520, 1, 8, "NCL"),
+    (3, 16, 264, 1, 16, "NLC"),
+    (3, 24, 264, 1, 32, "NCL"),
+    (9, 16, 520, 9, 48, "NCL"),
+    (9, 40, 1032, 1, 16, "NCL"),
     (17, 1, 264, 1, 128, "NCL"),
-    (17, 1, 520, 1, 8, "NCL"),
-    (17, 1, 520, 1, 32, "NCL"),
-    (17, 1, 520, 1, 48, "NCL"),
-    (17, 1, 1032, 1, 48, "NLC"),
-    (17, 16, 520, 1, 64, "NCL"),
-    (17, 24, 40, 3, 128, "NCL"),
-    (17, 24, 72, 3, 128, "NCL"),
-    (40, 1, 136, 1, 128, "NCL"),
-    (40, 1, 264, 1, 128, "NCL"),
-    (40, 1, 264, 1, 128, "NLC"),
-    (40, 8, 520, 1, 128, "NCL"),
-    (40, 16, 520, 1, 48, "NCL"),
-    (40, 24, 40, 3, 128, "NLC"),
+    (17, 128, 40, 9, 32, "NCL"),
     (40, 32, 264, 3, 64, "NLC"),
-    (70, 1, 72, 1, 48, "NCL"),
-    (70, 8, 40, 9, 32, "NCL"),
-    (70, 8, 136, 1, 128, "NLC"),
-    (70, 128, 40, 1, 40, "NCL"),
+    (70, 2, 40, 1, 64, "NLC"),
+    (70, 2, 136, 1, 64, "NLC"),
+    (70, 16, 136, 1, 48, "NCL"),
+    (140, 16, 40, 1, 128, "NLC"),
+    (1, 16, 8, 9, 128, "NCL"),
+    (3, 24, 136, 9, 128, "NCL"),
 ]
 
 
@@ -53,6 +43,7 @@ def dense_cases():
             )
             yield mixed(2, 24, 99, 4, outs=9, stride=2)
             yield mixed(2, 16, 304, 3, outs=1)
+            yield mixed(3, 21, 101, 7, outs=19, stride=4)
     for dtype in (F16, BF16):
         for outs in (8, 24, 40):
             yield case(132, 9, 132, 3, outs=outs, dtype=dtype)

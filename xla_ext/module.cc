@@ -1,15 +1,28 @@
 // The Python module: the handlers by name, and what lowering needs to ask of the plans.
 #include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
 
-#include "ops/dense/plan.h"
+#include "ops/dense/route.h"
 #include "ops/depthwise/plan.h"
 #include "ops/reduce/plan.h"
 #include "targets.h"
 
 namespace py = pybind11;
+namespace ops = jax_ops;
+
+// Of a layer with no groups. The two 16-bit types take as long as each other.
+static std::array<double, 3> dense_microseconds(std::array<int64_t, 6> sizes,
+                                                std::array<int64_t, 3> steps, bool channels_last,
+                                                int element_bytes) {
+  const auto [batch, channels, outs, length, out_length, width] = sizes;
+  const auto [stride, dilation, pad] = steps;
+  const auto type = element_bytes == 2 ? ops::Type::kBF16 : ops::Type::kF32;
+  return ops::dense::estimate_microseconds({1, batch, channels, outs, length, out_length, width,
+                                            stride, dilation, pad, channels_last, type,
+                                            element_bytes});
+}
 
 PYBIND11_MODULE(_native, module) {
-  namespace ops = jax_ops;
 #define ADD(name, op, handler) \
   targets[name] = py::capsule(reinterpret_cast<void*>(&ops::entry<ops::op::handler, kSide>));
   {
@@ -30,5 +43,6 @@ PYBIND11_MODULE(_native, module) {
   module.def("reduce_workspace", &ops::reduce::workspace_bytes);
   module.def("product_workspace", &ops::dense::product_workspace_bytes);
   module.def("correlation_workspace", &ops::dense::correlation_workspace_bytes);
+  module.def("dense_microseconds", &dense_microseconds);
   module.def("depthwise_workspace", &ops::depthwise::workspace_bytes);
 }

@@ -1,166 +1,148 @@
 """When `"auto"` leaves a dense convolution to XLA. `python -m bench --choice` measures the rule.
 
-Each function gives the reason for XLA, or None for this package's kernel.
+It compares two estimates of the time on an H100: the plan's own, and a table's for XLA and cuDNN.
 """
 
+import enum
 import math
 from typing import NamedTuple
 
 from jax_ops._conv.geometry import Geometry
+from jax_ops._core.extension import native
 from jax_ops._core.kernel import Shape, Struct
-from jax_ops._core.lowering import bounded
 
-# Below this many products, a float32 layer's time is that of its launches, and XLA makes more.
+# Below this many products, a float32 layer's time is that of its launches.
 _FEW_PRODUCTS = 150_000_000
-# With channels first cuDNN turns both arrays, which only this many channels pay for.
-_WIDE_CHANNELS_FIRST = 256
-# XLA copies x to pad it unevenly. From this size of x on, only this many products for each of its
-# elements pay for that.
-_COSTLY_COPY_BYTES, _PRODUCTS_FOR_A_COPY = 4 << 20, 1000
-# cuDNN copies an x with unaligned channels. That hardly counts in a layer of this many products
-# whose result has this many times the elements.
-_MANY_PRODUCTS, _MUCH_LARGER = 2_000_000_000, 8
-# A tile of the kernels stays within one row, so short rows leave most of it empty.
-_SHORT_ROW, _MANY_ROWS = 32, 256
-# A strided input gradient's phases run in turn. With too few positions to fill the GPU, their time
-# is that of one element's sum, and cuDNN's is less from this many bytes of weights in the sum.
-_FEW_POSITIONS, _LONG_SUM_BYTES = 8192, 16384
+# What a symbolic size is taken to be.
+_USUAL_BATCH, _USUAL_LENGTH = 16, 4096
+# No GPU holds an array of more elements, and no handler takes a longer step.
+_MOST_ELEMENTS, _LONGEST_STEP = 1 << 40, 1 << 30
+
+
+class Direction(enum.IntEnum):
+    FORWARD = 0
+    INPUT_GRADIENT = 1
+    WEIGHT_GRADIENT = 2
 
 
 class Layer(NamedTuple):
-    x: Struct
+    batch: int
+    length: int
     weight: Shape
+    itemsize: int
     geometry: Geometry
     groups: int
     exact: bool
 
-    @property
-    def lengths(self) -> tuple[int, int]:
-        length = self.x.shape[self.geometry.length_axis]
-        return length, self.geometry.out_length(length, self.weight[2])
+    @classmethod
+    def of(
+        cls, copies: int, x: Struct, weight: Shape, geometry: Geometry, groups: int, exact: bool
+    ) -> "Layer":
+        """The `copies` that vmap makes count as more of the batch."""
+        batch, length = copies * x.shape[0], x.shape[geometry.length_axis]
+        return cls(
+            batch if isinstance(batch, int) else _USUAL_BATCH,
+            length if isinstance(length, int) else _USUAL_LENGTH,
+            weight,
+            x.dtype.itemsize,
+            geometry,
+            groups,
+            exact,
+        )
 
     @property
-    def narrowest(self) -> int:
-        return min(self.weight[:2])
+    def out_length(self) -> int:
+        return self.geometry.out_length(self.length, self.weight[2])
 
     @property
     def is_unrounded(self) -> bool:
-        return self.x.dtype.itemsize == 8 or (self.x.dtype.itemsize == 4 and self.exact)
+        return self.itemsize == 8 or (self.itemsize == 4 and self.exact)
 
     @property
-    def products(self) -> int:
-        return bounded(self.x.shape[0] * self.lengths[1] * math.prod(self.weight))
-
-    @property
-    def is_small(self) -> bool:
-        return self.x.dtype.itemsize == 4 and self.products < _FEW_PRODUCTS
-
-    @property
-    def suits_cudnn(self) -> bool:
-        """Groups and a single channel never do, and a small float32 layer does not."""
-        return self.groups == 1 and self.narrowest > 1 and not self.is_small
+    def is_comparable(self) -> bool:
+        """Whether cuDNN can be a match: it is none on groups or on a single channel."""
+        (outs, ins, _), geometry = self.weight, self.geometry
+        sizes = [self.batch * ins * self.length, self.batch * outs * self.out_length]
+        steps = [geometry.stride, geometry.dilation, abs(geometry.low), *self.weight]
+        if self.groups > 1 or min(outs, ins) <= 1 or min(sizes) <= 0:
+            return False
+        return max(*sizes, math.prod(self.weight)) <= _MOST_ELEMENTS and max(steps) <= _LONGEST_STEP
 
     @property
     def shares_backward(self) -> bool:
         """Whether one call for both gradients can save a launch, or a second pass over dy."""
-        return (self.is_small and not self.has_slow_phases) or self.weight[1] * self.groups == 1
-
-    @property
-    def has_whole_vectors(self) -> bool:
-        """Whether cuDNN needs to pad neither side's channels."""
-        return not any(n * self.x.dtype.itemsize % 16 for n in self.weight[:2])
-
-    @property
-    def is_cudnn_layout(self) -> bool:
-        """Whether XLA and cuDNN make no copy that matters."""
-        geometry, (outs, ins, width) = self.geometry, self.weight
-        large = bounded(math.prod(self.x.shape)) * self.x.dtype.itemsize >= _COSTLY_COPY_BYTES
-        uneven = geometry.low != geometry.high
-        if uneven and large and outs * width < _PRODUCTS_FOR_A_COPY * geometry.stride:
-            return False
-        pads_little = (
-            self.products >= _MANY_PRODUCTS
-            and outs * self.x.dtype.itemsize % 16 == 0
-            and outs >= _MUCH_LARGER * ins * geometry.stride
-        )
-        return geometry.channels_last and (self.has_whole_vectors or pads_little)
-
-    @property
-    def has_odd_rows(self) -> bool:
-        """Whether rows of 16-bit elements begin in the middle of a word."""
-        odd = any(bounded(length) % 2 for length in self.lengths)
-        return odd and self.x.dtype.itemsize == 2 and not self.geometry.channels_last
-
-    @property
-    def has_many_short_rows(self) -> bool:
-        return bounded(self.lengths[1]) <= _SHORT_ROW and bounded(self.x.shape[0]) >= _MANY_ROWS
-
-    @property
-    def has_few_positions(self) -> bool:
-        return bounded(self.x.shape[0] * self.lengths[1]) <= _FEW_POSITIONS
-
-    @property
-    def has_slow_phases(self) -> bool:
-        outs, _, width = self.weight
-        return (
-            self.groups == 1
-            and self.narrowest > 1
-            and self.geometry.stride > 1
-            and self.has_few_positions
-            and outs * width * self.x.dtype.itemsize >= _LONG_SUM_BYTES
-        )
-
-    def is_wide(self, with_channels_last: int) -> bool:
-        return self.narrowest >= (
-            with_channels_last if self.is_cudnn_layout else _WIDE_CHANNELS_FIRST
-        )
+        if self.weight[1] * self.groups == 1:
+            return True
+        products = self.batch * self.out_length * math.prod(self.weight)
+        gradients = Direction.INPUT_GRADIENT, Direction.WEIGHT_GRADIENT
+        is_small = self.itemsize == 4 and products < _FEW_PRODUCTS
+        return is_small and len({reason_for_xla(self, each) is None for each in gradients}) == 1
 
 
-_UNROUNDED = "the kernels for true float32 and float64 are not tuned"
-_WIDE = "cuDNN is faster on this many channels"
-_STRIDED = "cuDNN is faster on strided layers with channels last"
-_SHORT = "cuDNN is faster on many short rows"
-_PHASES = "cuDNN is faster on few strided positions with long sums"
-_ODD = "cuDNN is faster on 16-bit rows of odd length"
+def _xla_microseconds(layer: Layer, direction: Direction) -> float:
+    (outs, ins, width), geometry, size = layer.weight, layer.geometry, layer.itemsize
+    windows, is_float32 = layer.batch * layer.out_length, size == 4
+    x, y = layer.batch * layer.length * ins * size / 1e6, windows * outs * size / 1e6
+    first, uneven = not geometry.channels_last, geometry.low != geometry.high
+    pads_x, pads_y = ins * size % 16 != 0, outs * size % 16 != 0
+    transposes = direction == Direction.INPUT_GRADIENT
+    upsamples = transposes and geometry.stride > 1
+    summed, made = (outs, ins) if transposes else (ins, outs)
+    read, written = (y, x) if transposes else (x * min(width / geometry.stride, 1), y)
+
+    def padded(count: int, unit: int) -> int:
+        return -(-count // unit) * unit
+
+    def work(tile: int) -> float:
+        return windows * width * padded(summed * size, tile) * padded(made, tile) / 1e9
+
+    # Each amount, then its microseconds in y or dx, and in dweight. Arrays count in megabytes.
+    terms: list[tuple[float, float, float]] = [
+        (1, 1.2, 8.7),
+        (is_float32, 0.72 + 1.3 * transposes, 8),
+        (geometry.stride > 1, 1.1, 0),
+        # XLA turns the weights, turns channels-first arrays, and copies x to pad it unevenly.
+        (width > 1, 0.95, 1.5),
+        (outs * ins * width * size / 1e6, 0.85, 0.15),
+        (first, 2.9, 0.27),
+        (first * (x + y), 0.62, 1.1),
+        (uneven, 1.8, 0.71),
+        (uneven * x, 0.56, 0.39),
+        # cuDNN copies an array whose channels are not whole vectors.
+        (pads_x or pads_y, 4.4, 2.2),
+        ((pads_x or pads_y) and not is_float32, 2.2, 2.8),
+        (pads_x * x + pads_y * y, 1.1, 1.2),
+        # The convolution itself: its bytes, its products, and the wait for one result's sum.
+        (read, 0.072, 0.18),
+        (written, 0.35, 0.43),
+        (work(64), 1.4, 2.3),
+        (is_float32 * work(32), 0, 1.5),
+        (windows * width / 1e5, 0.58 + 3.8 * upsamples, 1),
+        (upsamples * is_float32 * first * x, 1.9, 0),
+        (math.sqrt(width * padded(summed * size, 64) / 1e3), 3.1, 0),
+    ]
+    of_weight = direction == Direction.WEIGHT_GRADIENT
+    total = sum(amount * costs[of_weight] for amount, *costs in terms)
+    return total * (1.2 if geometry.dilation > 1 else 1)
 
 
-def _for_product(layer: Layer, fewest_strided_channels: int) -> str | None:
+def _kernel_microseconds(layer: Layer, direction: Direction) -> float:
+    (outs, ins, width), geometry = layer.weight, layer.geometry
+    sizes = layer.batch, ins, outs, layer.length, layer.out_length, width
+    steps = geometry.stride, geometry.dilation, geometry.low
+    return native.dense_microseconds(sizes, steps, geometry.channels_last, layer.itemsize)[
+        direction
+    ]
+
+
+def reason_for_xla(layer: Layer, direction: Direction) -> str | None:
+    """None for this package's kernel."""
     if layer.is_unrounded:
-        return _UNROUNDED
-    if not layer.suits_cudnn:
-        return None
-    if layer.is_wide(64):
-        return _WIDE
-    if layer.has_many_short_rows:
-        return _SHORT
-    if (
-        layer.is_cudnn_layout
-        and layer.geometry.stride > 1
-        and layer.weight[1] >= fewest_strided_channels
-    ):
-        return _STRIDED
-    return (
-        _ODD if layer.has_odd_rows and (layer.has_whole_vectors or layer.narrowest >= 64) else None
-    )
-
-
-def for_forward(layer: Layer) -> str | None:
-    return _for_product(layer, 0)
-
-
-def for_input_gradient(layer: Layer) -> str | None:
-    reason = _for_product(layer, 0 if layer.has_few_positions else 32)
-    return reason or (_PHASES if layer.has_slow_phases else None)
-
-
-def for_weight_gradient(layer: Layer) -> str | None:
-    if layer.is_unrounded:
-        return _UNROUNDED
+        return "the kernels for true float32 and float64 are not tuned"
     # XLA's weight gradient of a dilated layer can be 100 times slower than the kernel.
-    if not layer.suits_cudnn or layer.geometry.dilation > 1:
+    is_slow = direction == Direction.WEIGHT_GRADIENT and layer.geometry.dilation > 1
+    if is_slow or not layer.is_comparable:
         return None
-    if layer.is_wide(128):
-        return _WIDE
-    if layer.has_many_short_rows:
-        return _SHORT
-    return _ODD if layer.has_odd_rows and layer.narrowest >= 64 else None
+    if _xla_microseconds(layer, direction) < _kernel_microseconds(layer, direction):
+        return "cuDNN is estimated to be faster on this shape"
+    return None

@@ -40,7 +40,7 @@ def _conv1d(x: jax.Array, weight: jax.Array, bias: Any, options: _Options) -> ja
         geometry = geometry._replace(low=min(geometry.low, 0), high=min(geometry.high, 0))
     dense = Dense(geometry, groups, precision, activation)
     # One channel fans out faster on tensor cores, wherever they may be used.
-    unrounded = dense.layer(Struct(x.shape, x.dtype), weight.shape).is_unrounded
+    unrounded = dense.layer(1, Struct(x.shape, x.dtype), weight.shape).is_unrounded
     fans_out = groups == 1 and weight.shape[0] >= _FAN_OUT and not unrounded
     if weight.shape[1] != 1 or fans_out:
         return apply(dense, x, weight, bias, implementation=implementation)[0]

@@ -10,7 +10,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jax_ops._conv import choice, plain
+from jax_ops._conv import plain
+from jax_ops._conv.choice import Direction, Layer, reason_for_xla
 from jax_ops._conv.geometry import Activation, Geometry
 from jax_ops._core.extension import native
 from jax_ops._core.kernel import (
@@ -57,18 +58,15 @@ class _Dense(Kernel):
 
     @property
     def is_one_dimensional(self) -> bool:
-        """XLA is faster on strided layers in 1-D, but on upsamplers at height 1."""
-        geometry = self.geometry
-        if self.upsamples or geometry.channels_last:
-            return False
-        plain_stride = geometry.stride > 1 and geometry.dilation == 1 and self.groups == 1
-        return plain_stride and min(geometry.low, geometry.high) >= 0
+        """Where "auto" may pick XLA, the usual call is as fast, and cannot lose to itself."""
+        is_plain = self.groups == 1 and min(self.geometry.low, self.geometry.high) >= 0
+        return is_plain and not self.upsamples
 
     def attributes(self, *operands: Struct | None) -> dict[str, Any]:
         return {**self.geometry.attributes(Activation()), "sets": self.groups, "exact": self.exact}
 
-    def layer(self, x: Struct, weight: Shape) -> choice.Layer:
-        return choice.Layer(x, weight, self.geometry, self.groups, self.exact)
+    def layer(self, groups: int, x: Struct, weight: Shape) -> Layer:
+        return Layer.of(groups, x, weight, self.geometry, self.groups, self.exact)
 
     def packed_bytes(self, groups: int, signal: Struct, weight: Struct, transposed: bool) -> int:
         sides = weight.shape[0] // self.groups, weight.shape[1]
@@ -132,8 +130,8 @@ class Dense(_Dense):
     def workspace(self, groups: int, x: Struct, weight: Struct, bias: Any) -> int:
         return self.packed_bytes(groups, x, weight, False)
 
-    def preference(self, x: Struct, weight: Struct, bias: Any) -> str | None:
-        return choice.for_forward(self.layer(x, weight.shape))
+    def preference(self, groups: int, x: Struct, weight: Struct, bias: Any) -> str | None:
+        return reason_for_xla(self.layer(groups, x, weight.shape), Direction.FORWARD)
 
     def plain(self, x: jax.Array, weight: jax.Array, bias: Any) -> Arrays:
         def affine(x: jax.Array, weight: jax.Array, bias: Any) -> jax.Array:
@@ -156,7 +154,7 @@ class Dense(_Dense):
             dy = jax.vjp(self.activation.apply, before.astype(wide))[1](dy.astype(wide))[0].astype(
                 dy.dtype
             )
-        if wanted[0] and wanted[1] and self.layer(wanted[0], weight.shape).shares_backward:
+        if wanted[0] and wanted[1] and self.layer(1, wanted[0], weight.shape).shares_backward:
             return run(Backward(*self.shared, wanted[2]), x, weight, dy)
         dx = dweight = dbias = None
         if wanted[0]:
@@ -194,8 +192,9 @@ class InputGradient(_Dense):
     def workspace(self, groups: int, dy: Struct, weight: Struct, bias: Any) -> int:
         return self.packed_bytes(groups, dy, weight, True)
 
-    def preference(self, dy: Struct, weight: Struct, bias: Any) -> str | None:
-        return choice.for_input_gradient(self.layer(self.input_of(dy, weight), weight.shape))
+    def preference(self, groups: int, dy: Struct, weight: Struct, bias: Any) -> str | None:
+        layer = self.layer(groups, self.input_of(dy, weight), weight.shape)
+        return reason_for_xla(layer, Direction.INPUT_GRADIENT)
 
     def plain(self, dy: jax.Array, weight: jax.Array, bias: Any) -> Arrays:
         def transpose(dy: jax.Array, weight: jax.Array, bias: Any) -> jax.Array:
@@ -233,6 +232,10 @@ class WeightGradient(_Dense):
     weight: Struct
     bias: Struct | None
 
+    @property
+    def is_one_dimensional(self) -> bool:
+        return super().is_one_dimensional and self.geometry.dilation == 1
+
     def signature(self, x: Struct, dy: Struct) -> Signature:
         dbias = Result(*self.bias, _BIAS, summed=True) if self.bias else None
         return Signature([self.signal] * 2, [Result(*self.weight, _WEIGHT, summed=True), dbias])
@@ -242,8 +245,8 @@ class WeightGradient(_Dense):
         sums = math.prod(self.weight.shape) + (self.weight.shape[0] if self.bias else 0)
         return native.correlation_workspace(windows, bounded(groups * sums), x.dtype.itemsize == 8)
 
-    def preference(self, x: Struct, dy: Struct) -> str | None:
-        return choice.for_weight_gradient(self.layer(x, self.weight.shape))
+    def preference(self, groups: int, x: Struct, dy: Struct) -> str | None:
+        return reason_for_xla(self.layer(groups, x, self.weight.shape), Direction.WEIGHT_GRADIENT)
 
     def plain(self, x: jax.Array, dy: jax.Array) -> Arrays:
         def correlate(x: jax.Array, dy: jax.Array) -> jax.Array:
@@ -279,8 +282,8 @@ class Backward(_Dense):
         first, second = self.halves(x, weight)
         return max(first.workspace(groups, dy, weight, None), second.workspace(groups, x, dy))
 
-    def preference(self, x: Struct, weight: Struct, dy: Struct) -> str | None:
-        return choice.for_weight_gradient(self.layer(x, weight.shape))
+    def preference(self, groups: int, x: Struct, weight: Struct, dy: Struct) -> str | None:
+        return reason_for_xla(self.layer(groups, x, weight.shape), Direction.WEIGHT_GRADIENT)
 
     def plain(self, x: jax.Array, weight: jax.Array, dy: jax.Array) -> Arrays:
         first, second = self.halves(x, weight)

@@ -43,7 +43,7 @@ def height_one(
     groups: int,
     precision: Any,
 ) -> jax.Array:
-    """As a 2-D convolution, for which XLA and cuDNN pick far better kernels than for a 1-D one."""
+    """As a 2-D convolution, which XLA runs far faster if it has groups or upsamples."""
     if groups > 1 and breaks_groups(x, weight):
         pairs = zip(
             jnp.split(x, groups, geometry.channel_axis), jnp.split(weight, groups), strict=True
@@ -71,9 +71,17 @@ def height_one(
 def one_dimensional(
     x: jax.Array, weight: jax.Array, geometry: Geometry, precision: Any
 ) -> jax.Array:
-    """With channels first and no groups. Given a stride, XLA runs this faster than `height_one`."""
-    padding = [(geometry.low, geometry.high)]
-    return lax.conv_general_dilated(x, weight, (geometry.stride,), padding, precision=precision)
+    """The call as users write it, for a layer with no groups and no cropping."""
+    layout = "NWC" if geometry.channels_last else "NCW"
+    return lax.conv_general_dilated(
+        x,
+        weight,
+        window_strides=(geometry.stride,),
+        padding=((geometry.low, geometry.high),),
+        rhs_dilation=(geometry.dilation,),
+        dimension_numbers=(layout, "OIW", layout),
+        precision=precision,
+    )
 
 
 def shifted_slices(

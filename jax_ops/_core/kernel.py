@@ -94,7 +94,7 @@ class Kernel:
         """Why these operands take the plain path under every `implementation`, if they do."""
         return None
 
-    def preference(self, *operands: Any) -> str | None:
+    def preference(self, groups: int, *operands: Any) -> str | None:
         """Why `"auto"` leaves these operands to XLA on CUDA, if it does."""
         return None
 

@@ -49,7 +49,8 @@ def choose_path(call: Call, operands: Sequence[Any], results: Sequence[Any], pla
     target: str | None = kernel.target
     obstacle = None
     if platform == "cuda":
-        if not strict and (reason := kernel.preference(*structs)):
+        groups = math.prod(call.groups(operands))
+        if not strict and (reason := kernel.preference(groups, *structs)):
             return Path(None, reason)
         obstacle = extension.cuda_obstacle()
     elif not strict:

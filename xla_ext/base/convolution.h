@@ -1,6 +1,8 @@
 // What the depthwise and the dense convolutions both describe.
 #pragma once
 
+#include <compare>
+
 #include "base/integer.h"
 #include "base/types.h"
 
@@ -12,6 +14,8 @@ struct Activation {
 
   Kind kind;
   double slope;
+
+  auto operator<=>(const Activation&) const = default;
 };
 
 // Output t reads inputs t * stride - pad + k * dilation, for k in [0, width).
@@ -38,6 +42,8 @@ struct Operand {
   JAX_OPS_INLINE const T* of(int64_t group) const {
     return static_cast<const T*>(data) + group * group_stride;
   }
+
+  auto operator<=>(const Operand&) const = default;
 };
 
 }  // namespace jax_ops

@@ -150,6 +150,26 @@ JAX_OPS_DEVICE void write_if(bool condition, void* to, const uint32_t* words) {
 
 #undef JAX_OPS_IF
 
+// A barrier at which the block counts itself, and learns whether it is the last of `blocks`. That
+// one can `read_fresh` whatever the others wrote before theirs.
+JAX_OPS_DEVICE bool arrives_last(int* counter, int blocks) {
+  __syncthreads();
+  int before = -1;
+  if (threadIdx.x == 0) {
+    asm volatile("atom.acq_rel.gpu.global.add.s32 %0, [%1], 1;"
+                 : "=r"(before)
+                 : "l"(counter)
+                 : "memory");
+  }
+  return __syncthreads_or(before == blocks - 1);
+}
+
+// An aligned vector of global memory that this kernel has written.
+JAX_OPS_DEVICE void read_fresh(const void* from, uint32_t* words) {
+  const uint4 v = __ldcg(static_cast<const uint4*>(from));
+  words[0] = v.x, words[1] = v.y, words[2] = v.z, words[3] = v.w;
+}
+
 // Hides how a value was made, so that the compiler keeps it instead of working it out again in
 // every round of a loop.
 template <typename T>

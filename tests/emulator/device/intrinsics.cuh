@@ -4,6 +4,7 @@
 #include <bit>
 #include <cmath>
 #include <cstring>
+#include <typeinfo>
 
 #include "base/integer.h"
 #include "base/types.h"
@@ -69,6 +70,19 @@ void write(void* to, const uint32_t* words) {
   expect_aligned(to, kBytes);
   std::memcpy(to, words, kBytes);
 }
+
+// Counted like a kernel, so that a test can see that it was reached.
+struct Arrival;
+inline int64_t* const arrivals = emulator::enrol(typeid(Arrival*).name());
+
+inline bool arrives_last(int* counter, int blocks) {
+  sync_block();
+  if (thread_index() == 0) ++*counter, ++*arrivals;
+  sync_block();
+  return *counter == blocks;
+}
+
+inline void read_fresh(const void* from, uint32_t* words) { read<kVectorBytes>(from, words); }
 
 template <int kBytes>
 void read_if(bool condition, const void* from, uint32_t* words) {

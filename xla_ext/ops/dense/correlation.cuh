@@ -12,7 +12,7 @@ template <typename T, int kShape>
 struct TensorCorrelation {
   static constexpr int kThreads = kShapes[kShape].resident() * kTeamThreads, kMinBlocks = 1;
   static constexpr int N = kShapes[kShape].columns, kTiles = kShapes[kShape].tiles;
-  static constexpr int kVector = kVectorOf<T>;
+  static constexpr int kVector = kVectorOf<T>, kSquares = (N + 15) / 16;
   using Me = Member<T, N, kTiles>;
   using Rows = typename Me::Rows;
 
@@ -21,7 +21,7 @@ struct TensorCorrelation {
   device::BoxMap x_map, dy_map;
 
   struct Tile : Corner {
-    int out, part;
+    int out, part, first_bias;
   };
 
   // Neighbouring blocks take the same windows, which they then find in L2.
@@ -34,7 +34,8 @@ struct TensorCorrelation {
     const auto [part, group] = plan.groups.divide(groups_before);
     return {{group, 0, set, channel_tile * plan.input.channels, tap_tile * plan.input.taps, 0},
             column_tile * N,
-            part};
+            part,
+            least(channel_tile * plan.tap_tiles.divisor() + tap_tile, N) * bias_columns()};
   }
 
   // From the end, where the kernel before this one is likely to have left its last data in L2.
@@ -122,39 +123,68 @@ struct TensorCorrelation {
     }
   }
 
-  // Thread t adds up every (threads / N)-th piece of column t % N.
-  JAX_OPS_DEVICE float sum_column(const char* stage) const {
-    const int column = device::thread_index() % N, sharers = device::thread_count() / N;
-    const int pieces = transposed() ? plan.input.windows : plan.input.windows / kVector;
-    const auto at = [&](int line, int byte) {
-      return reinterpret_cast<const T*>(stage + device::panel_offset(dy_lines(), line, byte));
-    };
-    float total = 0;
-    if (device::thread_index() >= sharers * N) return total;
-    if (transposed()) {
-      JAX_OPS_UNROLL_BY_4
-      for (int i = device::thread_index() / N; i < pieces; i += sharers)
-        total += Pack<T, 1>::load_shared(at(i, 2 * column))[0];
-      return total;
-    }
+  // The first blocks that have the same dy share out its columns for the bias's gradient.
+  JAX_OPS_DEVICE int bias_columns() const { return N >> plan.bias_bits; }
+
+  // With channels first, a thread keeps to one of those from `first` on.
+  JAX_OPS_DEVICE void sum_lines(const char* stage, int first, float& total) const {
+    const int sharer = (device::thread_index() << plan.bias_bits) / N,
+              sharers = (device::thread_count() << plan.bias_bits) / N;
+    const int column = first + device::thread_index() - sharer * bias_columns();
+    if (sharer >= sharers) return;
     JAX_OPS_ROLLED
-    for (int i = device::thread_index() / N; i < pieces; i += sharers) {
-      const auto piece = Pack<T, kVector>::load_shared(at(column, i * kVectorBytes));
+    for (int i = sharer; i < plan.input.windows / kVector; i += sharers) {
+      const auto piece = Pack<T, kVector>::load_shared(
+          reinterpret_cast<const T*>(stage + device::panel_offset(N, column, i * kVectorBytes)));
       JAX_OPS_UNROLL
       for (int e = 0; e < kVector; ++e) total += piece[e];
     }
-    return total;
   }
 
-  JAX_OPS_DEVICE void store_bias(const Tile& at, int64_t first_out, int outs, float total) const {
+  JAX_OPS_DEVICE int square_sharers() const {
+    return (device::thread_count() / kWarp << plan.bias_bits) / kSquares;
+  }
+
+  // With channels last, a warp keeps to a square's 16 columns, and four lanes share two of them.
+  JAX_OPS_DEVICE void sum_squares(const char* stage, int first, float (&totals)[2]) const {
+    const int warp = device::from_lane(device::thread_index() / kWarp, 0),
+              lane = device::thread_index() % kWarp, sharer = (warp << plan.bias_bits) / kSquares;
+    if (sharer >= square_sharers()) return;
+    const int column =
+        first + 16 * (warp - sharer * (kSquares >> plan.bias_bits)) + (N > 8) * (lane / 16) * 8;
+    JAX_OPS_ROLLED
+    for (int line = 16 * sharer; line < plan.input.windows; line += 16 * square_sharers()) {
+      Pack<T, kVector> piece;
+      device::read_matrices<true>(
+          stage + device::panel_offset(plan.input.windows, line + lane % 16, 2 * column),
+          piece.words);
+      JAX_OPS_UNROLL
+      for (int e = 0; e < kVector; ++e) totals[2 * e / kVector] += piece[e];
+    }
+  }
+
+  JAX_OPS_DEVICE void store_bias(const Tile& at, int64_t first_out, int outs,
+                                 const float (&totals)[2]) const {
     float* staged = device::shared<float>();
     const int me = device::thread_index();
     device::sync_block();
-    staged[me] = total;
+    if (transposed()) {
+      JAX_OPS_UNROLL
+      for (int half = 0; half < 2; ++half) {
+        const float total = reduce::sum_lanes(totals[half], 1, 4);
+        if (me % 4 == 0) staged[me / kWarp * 16 + 8 * half + me % kWarp / 4] = total;
+      }
+    } else {
+      staged[me] = totals[0];
+    }
     device::sync_block();
-    if (me >= outs) return;
+    if (me >= least(outs, bias_columns())) return;
+    const int pitch = transposed() ? most(bias_columns(), 16) : bias_columns(),
+              sharers =
+                  transposed() ? square_sharers() : (device::thread_count() << plan.bias_bits) / N;
+    float total = 0;
     JAX_OPS_ROLLED
-    for (int i = 1; i < device::thread_count() / N; ++i) total += staged[i * N + me];
+    for (int i = 0; i < sharers; ++i) total += staged[i * pitch + me];
     reduce::store_sum(c.sums.of[1], at.part, first_out + me, total);
   }
 
@@ -168,6 +198,7 @@ struct TensorCorrelation {
       const auto [tap, channel] = plan.channels.divide(row);
       places[i / 2][i % 2] = row < rows ? channel * plan.input.taps + tap : row;
     }
+    const reduce::Sums& sums = c.sums.of[0];
     float* staged = device::shared<float>();
     me.drain(
         staged, outs, [&](int tile, int half) { return places[tile][half]; },
@@ -178,14 +209,24 @@ struct TensorCorrelation {
           for (int row = me.lane; row < rows; row += kWarp) {
             const auto [channel, tap] = plan.taps.divide(row);
             if (at.channel + channel >= c.channels || at.tap + tap >= taps) continue;
-            const int64_t origin =
-                ((first_out + first) * c.channels + at.channel + channel) * taps + at.tap + tap;
-            JAX_OPS_ROLLED
-            for (int column = device::thread_index() / kWarp; column < columns; column += warps) {
-              float sum[1];
-              read_sums(plan, staged + column * plan.column_pitch + row, sum);
-              reduce::store_sum(c.sums.of[0], at.part,
-                                origin + int64_t{column} * (int(c.channels) * taps), sum[0]);
+            const int warp = device::thread_index() / kWarp;
+            const int64_t step = warps * c.channels * taps;
+            int64_t index = at.part * sums.count + at.tap + tap +
+                            ((first_out + first + warp) * c.channels + at.channel + channel) * taps;
+            const float* from = staged + warp * plan.column_pitch + row;
+            const auto each = [&](auto store) {
+              JAX_OPS_ROLLED
+              for (int column = warp; column < columns;
+                   column += warps, from += warps * plan.column_pitch, index += step) {
+                float sum[1];
+                read_sums(plan, from, sum);
+                store(sum[0]);
+              }
+            };
+            if (sums.type == Type::kF32) {
+              each([&](float sum) { store_value(static_cast<float*>(sums.data) + index, sum); });
+            } else {
+              each([&](float sum) { store_as(sums.data, sums.type, index, sum); });
             }
           }
         });
@@ -194,13 +235,13 @@ struct TensorCorrelation {
   JAX_OPS_DEVICE void operator()() const {
     Me me(plan);
     const Tile tile = own_tile();
-    const bool sums_dy = c.sums.of[1].data && tile.channel == 0 && tile.tap == 0;
+    const bool sums_dy = c.sums.of[1].data && tile.first_bias < N;
     // Tiles of windows are whole vectors apart, so all have the same skew.
     me.set_offsets([&](int index, int half) {
       return row_offset(me, tile.template skew<T>(c, plan.input), index, half);
     });
     me.clear();
-    float bias = 0;
+    float bias[2] = {};
     const int count = (plan.items - 1 - tile.part) / unsigned(plan.parts) + 1;
     Pipeline pipeline(plan, count);
     JAX_OPS_ROLLED
@@ -211,11 +252,13 @@ struct TensorCorrelation {
           },
           [&](int ahead, char* to) { fill_pieces(locate(tile, ahead), to); });
       multiply(me, locate(tile, i), stage);
-      if (sums_dy) bias += sum_column(stage);
+      if (sums_dy)
+        transposed() ? sum_squares(stage, tile.first_bias, bias)
+                     : sum_lines(stage, tile.first_bias, bias[0]);
     }
     const int64_t first_out = (tile.group * c.sets + tile.set) * c.outs + tile.out;
     const int outs = least(N, int(c.outs) - tile.out);
-    if (sums_dy) store_bias(tile, first_out, outs, bias);
+    if (sums_dy) store_bias(tile, first_out + tile.first_bias, outs - tile.first_bias, bias);
     store_weights(me, tile, first_out, outs);
   }
 };

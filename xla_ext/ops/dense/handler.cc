@@ -1,5 +1,5 @@
 #include "ffi/convolution.h"
-#include "ops/dense/plan.h"
+#include "ops/dense/route.h"
 #include "ops/reduce/buffers.h"
 
 namespace jax_ops::dense {
@@ -18,25 +18,10 @@ Product read_product(const Call& call, const Groups& groups, const Buffer& x, co
           "a weight ", filter, " in ", sets, " sets does not take ", conv.channels, " channels to ",
           conv.out_channels);
   y.expect_type("y", x.type);
-  const auto signal = [&](const char* name, const Buffer& buffer, int64_t channels,
-                          int64_t length) {
-    return Signal{buffer.data,
-                  groups.stride(name, buffer, signal_shape(conv, channels, length)),
-                  channels * length,
-                  conv.channels_last && channels > 1 ? 1 : length,
-                  conv.channels_last ? channels : 1,
-                  length};
-  };
-  Product p{};
-  p.x = signal("x", x, conv.channels, conv.length);
-  p.y = signal("y", y, conv.out_channels, conv.out_length);
-  p.groups = conv.groups, p.batch = conv.batch, p.sets = sets;
-  p.channels = filter[1], p.outs = filter[0] / sets, p.taps = conv.width, p.count = conv.out_length;
-  p.stride = conv.stride, p.dilation = conv.dilation, p.pad = conv.pad;
-  p.type = conv.type, p.element_bytes = conv.element_bytes, p.exact = call.flag("exact");
-  p.at = {0, p.outs * p.channels * p.taps, p.channels * p.taps, 0, p.taps, 1};
-  p.phases = p.out_stride = 1;
-  p.activation = conv.activation;
+  Product p = product_of(conv, sets);
+  p.x.data = x.data, p.y.data = y.data, p.exact = call.flag("exact");
+  p.x.group_stride = groups.stride("x", x, signal_shape(conv, conv.channels, conv.length));
+  p.y.group_stride = groups.stride("y", y, signal_shape(conv, conv.out_channels, conv.out_length));
   return p;
 }
 
@@ -48,23 +33,20 @@ void read_parameters(Product& p, const Groups& groups, const Buffer& weight, con
   p.bias = read_operand("bias", groups, bias, {biases});
 }
 
-void run(const Call& call, const Product& p, const Buffer& workspace) {
-  const int limit = device::shared_limit();
-  if (const auto small = plan_small(&p, nullptr, limit)) return launch(call.stream, *small);
-  if (const auto part = folded(p)) {
-    const auto plan = plan_product(*part, workspace.bytes(), limit);
-    if (plan) return launch(call.stream, *part, *plan, workspace.data);
-  }
-  if (const auto plan = plan_resident(p, workspace.bytes(), limit))
-    return launch(call.stream, p, *plan, workspace.data);
-  const auto plan = plan_product(p, workspace.bytes(), limit);
-  plan ? launch(call.stream, p, *plan, workspace.data) : launch_general(call.stream, p);
+void run(const Call& call, const ProductRoute& route, const Buffer& workspace) {
+  const Product& p = route.product;
+  const auto& plan = route.plan;
+  if (const auto* small = std::get_if<SmallPlan>(&plan)) return launch(call.stream, *small);
+  if (const auto* resident = std::get_if<ResidentPlan>(&plan))
+    return launch(call.stream, p, *resident, workspace.data);
+  const auto* tiled = std::get_if<ProductPlan>(&plan);
+  tiled ? launch(call.stream, p, *tiled, workspace.data) : launch_general(call.stream, p);
 }
 
-void run(const Call& call, const std::vector<Product>& parts, const Buffer& dx,
-         const Buffer& workspace) {
-  for (const Product& part : parts) {
-    const bool zeros = part.taps == 0 && !part.bias.data;
+// `p` is the convolution from dx to dy.
+void run_transposed(const Call& call, const Product& p, const Buffer& dx, const Buffer& workspace) {
+  for (const ProductRoute& part : route_transposed(p, workspace.bytes(), device::shared_limit())) {
+    const bool zeros = part.product.taps == 0 && !part.product.bias.data;
     zeros ? device::fill_zero(call.stream, dx.data, dx.bytes()) : run(call, part, workspace);
   }
 }
@@ -93,9 +75,9 @@ void sum_in_parts(const Call& call, Correlation c, int64_t parts, const Buffer& 
 }
 
 void run(const Call& call, const Correlation& c, const Buffer& workspace) {
-  const int limit = device::shared_limit();
-  if (const auto small = plan_small(nullptr, &c, limit)) return launch(call.stream, *small);
-  const auto plan = plan_correlation(c, max_parts(c, workspace), limit);
+  const auto chosen = route(c, max_parts(c, workspace), device::shared_limit()).plan;
+  if (const auto* small = std::get_if<SmallPlan>(&chosen)) return launch(call.stream, *small);
+  const auto* plan = std::get_if<CorrelationPlan>(&chosen);
   const int64_t parts = plan ? plan->parts : general_parts(c, max_parts(c, workspace));
   sum_in_parts(call, c, parts, workspace, [&](const Correlation& staged) {
     plan ? launch(call.stream, staged, *plan) : launch_general(call.stream, staged, parts);
@@ -120,7 +102,8 @@ void handle_forward(const Call& call) {
   require(!before || p.activation.kind != Activation::kNone,
           "there is no activation to have an input");
   p.before = before.data;
-  if (y.elements() != 0) run(call, p, call.results[2]);
+  const Buffer& workspace = call.results[2];
+  if (y.elements() != 0) run(call, route(p, workspace.bytes(), device::shared_limit()), workspace);
 }
 
 // (dy, weight, bias?) -> (dx, workspace?). With a bias, this is a transposed convolution.
@@ -131,7 +114,7 @@ void handle_input_gradient(const Call& call) {
   Product p = read_product(call, groups, dx, call.operand(0, "dy"), weight);
   read_parameters(p, groups, weight, call.operands[2], p.sets * p.channels);
   if (dx.elements() == 0) return;
-  run(call, transposed(p, p.y, p.x), dx, call.results[1]);
+  run_transposed(call, p, dx, call.results[1]);
 }
 
 // (x, dy) -> (dweight, dbias?, workspace?)
@@ -167,15 +150,14 @@ void handle_backward(const Call& call) {
     return;
   }
   const int limit = device::shared_limit();
-  const std::vector<Product> parts = transposed(p, p.y, p.x);
-  if (const auto small = parts.size() == 1 ? plan_small(&parts[0], &c, limit) : std::nullopt)
+  if (const auto small = route_backward(p, c, workspace.bytes(), max_parts(c, workspace), limit))
     return launch(call.stream, *small);
   if (const auto fan = plan_fan(c, max_parts(c, workspace), limit)) {
     return sum_in_parts(call, c, fan->parts, workspace, [&](const Correlation& staged) {
       launch(call.stream, staged, *fan, p.weight, dx.data);
     });
   }
-  run(call, parts, dx, workspace);
+  run_transposed(call, p, dx, workspace);
   run(call, c, workspace);
 }
 

@@ -19,7 +19,7 @@ void launch(device::Stream stream, const Product& p, const ProductPlan& plan, vo
   visit_narrow_float(p.type, [&]<typename T>(T) {
     visit_index<std::size(kShapes)>(plan.shape, [&]<typename Index>(Index) {
       using Kernel = TensorProduct<T, Index::value>;
-      Kernel kernel{p, plan, static_cast<const char*>(workspace)};
+      Kernel kernel{p, plan, static_cast<char*>(workspace)};
       const bool boxes = device::copies_boxes<Kernel>();
       use_boxes(kernel.plan, kernel.plan.input.boxes, plan.input.segments, boxes, kernel.x_map, p,
                 p.x, p.channels);

@@ -73,10 +73,20 @@ struct BlockPlan {
   // Sums leave through a stage's memory, 2^chunk_bits columns at a time.
   int chunk_bits, row_pitch, column_pitch, split_pitch;
   SmallDivider column_tiles, channel_tiles, tap_tiles, window_tiles, sets;
+  float cycles;  // an estimate
 };
 
 // Where each column goes, and its bias.
 inline constexpr int kColumnTableBytes = 128 * (16 + 4);
+
+// Columns [first, end) are these phases of every out, in y's order: phases within outs, or with
+// channels last outs within phases.
+struct ColumnKind {
+  int first, end, first_phase;
+  SmallDivider inner;
+};
+
+inline constexpr int kCounterBytes = 1024;
 
 // An item is one tile of the result. Blocks take items in turn, and the pipeline runs across them.
 struct ProductPlan : BlockPlan {
@@ -90,7 +100,13 @@ struct ProductPlan : BlockPlan {
   bool columns_adjacent;  // in the weights, and so the lines of that copy are reduction indices
   bool vector_results, plain_results;
   int row_bits, inner_bits;  // results are stored 2^inner_bits columns first, then down the rows
-  SmallDivider stages, blocks, batch, steps_of_tap, terms, inner_columns;
+  SmallDivider stages, blocks, batch, steps_of_tap, terms;
+  // The short phases begin a tile of their own, which leaves out the first tap.
+  ColumnKind kinds[2];
+  // With too few items to fill the GPU, `parts` blocks share one, and take so many stages each. In
+  // the workspace, the weights are then followed by a counter for each item, and the parts' sums.
+  SmallDivider parts;
+  int part_stages;
 };
 
 // A block sums one tile of the weights' gradient over every `parts`-th tile of windows.
@@ -98,6 +114,7 @@ struct CorrelationPlan : BlockPlan {
   CopyPlan dy;
   BoxPlan dy_boxes;
   int items, parts;
+  int bias_bits;  // two to this many tiles of rows share out the sums of dy
   SmallDivider groups, channels, taps;
 };
 
@@ -159,15 +176,18 @@ struct SmallPlan {
   device::Grid grid;
   int shape;
   std::vector<SmallTask> tasks;
+  float cycles;  // an estimate
 };
 
 // Either may be null.
 std::optional<SmallPlan> plan_small(const Product*, const Correlation*, int shared_bytes);
 
+double cycles_of(const Product&, const ProductPlan&);
+double cycles_of(const Correlation&, const CorrelationPlan&, int resident_blocks);
+
 // Each is empty where only the general kernel will do.
-std::optional<ProductPlan> plan_product(const Product&, int64_t workspace_bytes, int shared_bytes);
-std::optional<CorrelationPlan> plan_correlation(const Correlation&, int64_t max_parts,
-                                                int shared_bytes);
+std::optional<ProductPlan> plan_product(Product, int64_t workspace_bytes, int shared_bytes);
+std::optional<CorrelationPlan> plan_correlation(Correlation, int64_t max_parts, int shared_bytes);
 
 std::optional<ResidentPlan> plan_resident(const Product&, int64_t workspace_bytes,
                                           int shared_bytes);

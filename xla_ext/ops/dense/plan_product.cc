@@ -1,19 +1,24 @@
+#include "base/remembered.h"
 #include "ops/dense/sizing.h"
 
 namespace jax_ops::dense {
 namespace {
 
 constexpr int64_t kProductDepth = 2;
-// With channels last, a stage takes this much of each position before it takes more taps.
+// With channels last, a stage takes this much of each position before it takes more taps, and
+// twice as much if they share no positions.
 constexpr int64_t kPositionBytes = 64;
-// A kernel that packs the weights pays once a block would gather this many. It must wait for
-// single 16-bit ones.
-constexpr int64_t kGatheredWeights = 20000, kGatheredHalves = 4096;
 // Unfolding copies each element by itself for every tap, which only this few channels repay.
 constexpr int64_t kMostUnfolded = 4;
+// Blocks may share a sum of this many bytes, and get so much workspace for their parts.
+constexpr int64_t kLongSumBytes = 1024, kPartsBytes = 8 << 20;
+constexpr int kMostSharingBlocks = 2;  // of a multiprocessor
+static_assert(kMostSharingBlocks * kNominalMultiprocessors / 2 * sizeof(int) <= kCounterBytes);
 
 struct Choice {
   int shape, teams, split_bits, blocks;  // of a multiprocessor
+  int parts;                             // of an item, at most
+  bool packs;
 
   int rows() const { return kTileRows * kShapes[shape].tiles * teams >> split_bits; }
 };
@@ -21,53 +26,14 @@ struct Choice {
 // Folded tiles overlap, by whole vectors.
 int64_t overlap_of(const Product& p) { return round_up((p.outs - 1) * p.fold, 8); }
 
+int64_t column_tiles_of(const Product& p, int shape) {
+  return ceil_div(p.outs * (p.phases - p.short_phases), kShapes[shape].columns) +
+         ceil_div(p.outs * p.short_phases, kShapes[shape].columns);
+}
+
 int64_t items_of(const Product& p, Choice choice) {
   return p.groups * p.batch * p.sets * ceil_div(p.count, choice.rows() - overlap_of(p)) *
-         ceil_div(p.outs * p.phases, kShapes[choice.shape].columns);
-}
-
-// Rough clock cycles: the steps, the copies from L2, the results, and an item's own latency.
-double cost_of(const Product& p, Choice choice, int shared_bytes) {
-  const TeamShape shape = kShapes[choice.shape];
-  const double steps = ceil_div(p.channels * p.taps * p.element_bytes, kStepBytes);
-  const double busy = step_cycles(shape), rows = least<int64_t>(choice.rows(), p.count);
-  const double copied =
-      steps * kStepBytes * shape.columns + rows * p.stride * p.channels * p.element_bytes;
-  const double item = steps / (1 << choice.split_bits) * most(busy * choice.teams, busy + 50) +
-                      copied / 40 + choice.rows() * shape.columns / 16.0 + 100 * choice.teams;
-  // Lines too long for a box are copied more slowly, and those too long for a stage much more so.
-  const double span = rows * p.stride, line = span * p.element_bytes;
-  const double thinnest = span * (p.x.channels_last()    ? 2 * 48
-                                  : p.element_bytes == 2 ? 2 * 32 + 48
-                                                         : 2 * 32);
-  const bool unboxed = !p.x.channels_last() && line > device::Boxes::kMaxLineBytes * 7 / 8;
-  const double penalty = p.channels == 1                                             ? 1
-                         : thinnest > 0.6 * block_bytes(choice.blocks, shared_bytes) ? 4
-                         : unboxed                                                   ? 1.5
-                                                                                     : 1;
-  return ceil_div(items_of(p, choice), kNominalMultiprocessors) * item * overlap(choice.blocks) *
-         penalty;
-}
-
-// The cheapest choice among the first `shapes` of kShapes.
-Choice choose(const Product& p, int shapes, int shared_bytes) {
-  Choice best{};
-  double lowest = 0;
-  for (int shape = 0; shape < shapes; ++shape) {
-    // The narrowest tile does little with each stage, which must then be large.
-    const int blocks = shape == 0 ? 2 : kShapes[shape].resident() / 2;
-    for (const Choice choice : {Choice{shape, 4, 0, 1},
-                                {shape, 4, 1, 1},
-                                {shape, 4, 2, 1},
-                                {shape, 2, 0, blocks},
-                                {shape, 2, 1, blocks}}) {
-      // Two teams are too few for a block that has a multiprocessor to itself.
-      if (choice.teams == 2 && items_of(p, choice) <= kNominalMultiprocessors) continue;
-      const double cost = cost_of(p, choice, shared_bytes);
-      if (lowest == 0 || cost < lowest) best = choice, lowest = cost;
-    }
-  }
-  return best;
+         column_tiles_of(p, choice.shape);
 }
 
 // The windows as a stage sees them once they are unfolded.
@@ -77,9 +43,9 @@ Windows unfold(Windows w) {
   return w;
 }
 
-// Takes as many taps as fit, and then as many channels.
+// Takes as many taps as fit, and then as many channels, but leaves a stage for each of `parts`.
 bool plan_stage(ProductPlan& plan, const Windows& w, bool columns_first, int buffers,
-                int64_t memory) {
+                int64_t memory, int parts) {
   const int64_t step = kStepBytes / w.element_bytes, columns = kShapes[plan.shape].columns;
   const auto input = [&](int64_t channels, int64_t taps) {
     return InputSize(w, channels, taps,
@@ -93,14 +59,15 @@ bool plan_stage(ProductPlan& plan, const Windows& w, bool columns_first, int buf
                       memory);
   };
   const int64_t steps = ceil_div(w.channels, step);
-  const int64_t wanted = steps == 3 ? 3 : balanced(steps, kPositionBytes / kStepBytes);
+  const int64_t bytes = kPositionBytes << (input(step, w.taps).segments > 1);
+  const int64_t wanted = steps == 3 ? 3 : balanced(steps, bytes / kStepBytes);
   const int64_t fewest = w.x.channels_last() && fits(wanted * step, 1) ? wanted : 1;
   const int64_t most_taps =
       largest(least(w.taps, memory), [&](int64_t n) { return fits(fewest * step, n); });
   if (most_taps == 0) return false;
   const int64_t taps = balanced(w.taps, most_taps);
-  const int64_t most_steps =
-      largest(least(steps, memory), [&](int64_t n) { return fits(n * step, taps); });
+  const int64_t most_steps = largest(least(ceil_div(steps, parts), memory),
+                                     [&](int64_t n) { return fits(n * step, taps); });
   if (most_steps == 0) return false;
   // The last tile's missing channels are multiplied too, so a tile that divides them is better.
   int64_t channels = balanced(steps, most_steps) * step;
@@ -136,7 +103,7 @@ bool plan_overlaid(ProductPlan& plan, const Windows& w, bool columns_first, int 
   return plan_memory(plan, input, columns_first, buffers, memory);
 }
 
-bool plan_weights(ProductPlan& plan, const Product& p, int64_t workspace_bytes) {
+bool plan_weights(ProductPlan& plan, const Product& p, bool packs, int64_t workspace_bytes) {
   const bool in_order = plan.unfolded ? p.at.tap == 1 && p.at.channel == p.taps
                                       : p.at.channel == 1 && p.taps == 1 && p.phases == 1;
   const int64_t alignment = std::gcd(std::gcd(p.at.origin, p.at.out), p.channels * p.taps);
@@ -148,28 +115,48 @@ bool plan_weights(ProductPlan& plan, const Product& p, int64_t workspace_bytes) 
   plan.columns_adjacent = piece != kVectorBytes && p.at.out < p.at.channel;
   plan.weights = plan.columns_adjacent ? plan_copy(piece, pieces, columns, plan.grid.threads)
                                        : plan_copy(piece, columns, pieces, plan.grid.threads);
+  if (!packs) return p.weight.type == p.type;
 
-  const bool direct = p.weight.type == p.type;
-  const int64_t stages = plan.stages.divisor(),
-                gathered = ceil_div(plan.items, plan.grid.blocks) * stages * columns * pieces;
   const double bytes = 1.0 * (p.weight.group_stride ? p.groups : 1) * p.sets *
-                       plan.column_tiles.divisor() * stages * plan.columns_bytes;
-  const int64_t most_gathered = piece == 2 ? kGatheredHalves : kGatheredWeights;
-  if ((!direct || gathered > most_gathered) && bytes <= least(workspace_bytes, kMaxCount))
-    plan.packed_bytes = bytes;
-  return direct || plan.packed_bytes;
+                       plan.column_tiles.divisor() * plan.stages.divisor() * plan.columns_bytes;
+  if (bytes > least(workspace_bytes, kMaxCount)) return false;
+  plan.packed_bytes = bytes;
+  return true;
 }
 
-// Columns follow y's order: phases within outs, or with channels last outs within phases.
+void plan_columns(ProductPlan& plan, const Product& p) {
+  const int64_t phases[] = {p.phases - p.short_phases, p.short_phases};
+  int first = 0;
+  for (int i = 0; i < 2; ++i) {
+    plan.kinds[i] = {first, int(first + p.outs * phases[i]), int(i * phases[0]),
+                     SmallDivider(p.y.channels_last() ? p.outs : phases[i])};
+    first = round_up(plan.kinds[i].end, kShapes[plan.shape].columns);
+  }
+  plan.column_tiles = SmallDivider(column_tiles_of(p, plan.shape));
+}
+
+// Each kind of column has a multiple of this many phases.
+int64_t common_phases(const Product& p) { return std::gcd(p.phases, p.short_phases); }
+
 void plan_results(ProductPlan& plan, const Product& p) {
-  const bool last = p.y.channels_last(), whole = p.out_stride == 1;
-  plan.inner_columns = SmallDivider(last ? p.outs : p.phases);
+  const int64_t phases = common_phases(p);
   plan.row_bits = ceil_log2(plan.rows);
-  plan.inner_bits = least(std::countr_zero<uint64_t>(p.phases), plan.chunk_bits);
+  plan.inner_bits = least(std::countr_zero<uint64_t>(phases), plan.chunk_bits);
   const bool in_fours =
-      whole || (p.phases % 4 == 0 && p.out_stride % 4 == 0 && p.out_offset % 4 == 0);
-  plan.vector_results = last ? p.outs % 4 == 0 : in_fours && p.y.length % 4 == 0;
-  plan.plain_results = p.phases == 1 << plan.inner_bits;
+      p.out_stride == 1 || (phases % 4 == 0 && p.out_stride % 4 == 0 && p.out_offset % 4 == 0);
+  plan.vector_results = p.y.channels_last() ? p.outs % 4 == 0 : in_fours && p.y.length % 4 == 0;
+  plan.plain_results = most(p.phases - p.short_phases, p.short_phases) == 1 << plan.inner_bits;
+}
+
+// Shares each item's stages between blocks, if the workspace has room for their sums.
+bool plan_parts(ProductPlan& plan, int64_t workspace_bytes) {
+  const int parts = ceil_div(plan.stages.divisor(), plan.part_stages);
+  plan.parts = SmallDivider(parts);
+  if (parts == 1) return true;
+  plan.grid.blocks = plan.items * parts;
+  const int64_t sums = (plan.rows << plan.split_bits) * kShapes[plan.shape].columns;
+  return plan.packed_bytes + kCounterBytes + plan.grid.blocks * sums * int{sizeof(float)} <=
+         workspace_bytes;
 }
 
 std::optional<ProductPlan> plan_choice(const Product& p, Choice choice, int64_t workspace_bytes,
@@ -183,46 +170,79 @@ std::optional<ProductPlan> plan_choice(const Product& p, Choice choice, int64_t 
   plan.grid.threads = choice.teams * kTeamThreads;
 
   const int64_t memory = block_bytes(choice.blocks, shared_bytes) - kColumnTableBytes;
-  const bool columns_first = !p.fold && (p.y.channels_last() || p.phases % 4 == 0);
+  const bool columns_first = !p.fold && (p.y.channels_last() || common_phases(p) % 4 == 0);
   const auto plan_depth = [&](int buffers) {
     plan.depth = most(buffers, 2);
     plan.unfolded = plan.overlaid = plan_overlaid(plan, p, columns_first, buffers, memory);
     if (plan.overlaid) return true;
     plan.unfolded = p.channels <= kMostUnfolded && p.taps > 1;
-    if (!plan.unfolded && plan_stage(plan, p, columns_first, buffers, memory)) return true;
+    if (!plan.unfolded && plan_stage(plan, p, columns_first, buffers, memory, choice.parts))
+      return true;
     plan.unfolded = true;
-    if (!plan_stage(plan, unfold(p), columns_first, buffers, memory)) return false;
+    if (!plan_stage(plan, unfold(p), columns_first, buffers, memory, 1)) return false;
     plan.input.copy =
         plan_copy(p.element_bytes, plan.channels, plan.input.windows, plan.grid.threads);
     return true;
   };
-  const bool at_once = items == plan.grid.blocks && plan_depth(1) && plan.stages.divisor() == 1;
+  const bool at_once =
+      items == plan.grid.blocks && plan_depth(1) && plan.stages.divisor() <= choice.parts;
   if (!at_once && !plan_depth(kProductDepth)) return {};
+  if (plan.unfolded && p.short_phases) return {};
+  plan.part_stages = ceil_div(plan.stages.divisor(), choice.parts);
+  // An even number of blocks would keep some to the short phases, and the others to the long.
+  if (p.short_phases && items > plan.grid.blocks) --plan.grid.blocks;
 
   plan.table_offset = plan.grid.shared_bytes, plan.grid.shared_bytes += kColumnTableBytes;
-  plan.column_tiles = SmallDivider(ceil_div(p.outs * p.phases, kShapes[plan.shape].columns));
+  plan_columns(plan, p);
   plan.window_tiles = SmallDivider(ceil_div(p.count, plan.advance));
   plan.sets = SmallDivider(p.sets), plan.batch = SmallDivider(p.batch),
   plan.blocks = SmallDivider(plan.grid.blocks);
   plan.terms = SmallDivider(plan.unfolded ? p.taps : plan.channels);
   plan_results(plan, p);
-  if (!plan_weights(plan, p, workspace_bytes)) return {};
+  if (!plan_weights(plan, p, choice.packs, workspace_bytes) || !plan_parts(plan, workspace_bytes))
+    return {};
+  plan.cycles = cycles_of(p, plan);
   return plan;
+}
+
+// Every way to share out a tile of this shape that neither idles blocks nor starves the GPU.
+std::vector<Choice> choices_of(const Product& p, int shape) {
+  std::vector<Choice> choices;
+  for (const auto& [teams, split_bits] :
+       {std::pair{4, 0}, {4, 1}, {4, 2}, {2, 0}, {2, 1}, {1, 0}}) {
+    for (const int blocks : {1, 2, 3, 4, 6}) {
+      if (teams * blocks > kShapes[shape].resident()) break;
+      for (const int parts : {1, 2, 3, 4, 6, 8}) {
+        const Choice choice{shape, teams, split_bits, blocks, parts, true};
+        const double filled = 1.0 * items_of(p, choice) * parts / kNominalMultiprocessors;
+        if (filled <= blocks - 1 || (filled > blocks && teams * blocks < kMaxTeams)) continue;
+        if (parts > 1 && (filled > blocks || blocks > kMostSharingBlocks)) break;
+        choices.push_back(choice);
+        if (parts == 1) choices.push_back({shape, teams, split_bits, blocks, parts, false});
+      }
+    }
+  }
+  return choices;
+}
+
+std::optional<ProductPlan> fastest(const Product& p, int64_t workspace_bytes, int shared_bytes) {
+  std::optional<ProductPlan> best;
+  for (int shape = 0; shape < (p.fold ? 1 : int{std::size(kShapes)}); ++shape) {
+    if (shape > 2 && kShapes[shape].columns >= 2 * round_up(p.outs * p.phases, 16)) break;
+    for (const Choice choice : choices_of(p, shape)) {
+      const auto plan = plan_choice(p, choice, workspace_bytes, shared_bytes);
+      if (plan && (!best || plan->cycles < best->cycles)) best = plan;
+    }
+  }
+  return best;
 }
 
 }  // namespace
 
-// Narrower tiles pad the weights less and need less shared memory, and any tile is far faster than
-// the general kernel.
-std::optional<ProductPlan> plan_product(const Product& p, int64_t workspace_bytes,
-                                        int shared_bytes) {
+std::optional<ProductPlan> plan_product(Product p, int64_t workspace_bytes, int shared_bytes) {
   if (!suits_tensor_cores(p) || p.at.set > kMaxCount) return {};
-  for (int shapes = p.fold ? 1 : std::size(kShapes); shapes > 0;) {
-    const Choice choice = choose(p, shapes, shared_bytes);
-    if (const auto plan = plan_choice(p, choice, workspace_bytes, shared_bytes)) return plan;
-    shapes = choice.shape;
-  }
-  return {};
+  p.weight.data = p.x.data = p.y.data = p.before = nullptr, p.bias = {}, p.activation = {};
+  return remembered<fastest>(p, workspace_bytes, shared_bytes);
 }
 
 // Room for the weights, or for their transpose, with all the padding that tiles are likely to add.
@@ -233,7 +253,8 @@ int64_t product_workspace_bytes(int64_t sets, int64_t outs, int64_t channels, in
   const double bytes =
       2.0 * sets * round_up(outs, 16) *
       (1.0 * round_up(channels, 16) * taps * element_bytes + device::kPanelLineBytes);
-  return least<double>(bytes + least(3 * bytes, kMostSlack), kMaxCount);
+  const bool is_long = 1.0 * channels * taps * element_bytes >= kLongSumBytes;
+  return least<double>(bytes + least(3 * bytes, kMostSlack) + is_long * kPartsBytes, kMaxCount);
 }
 
 }  // namespace jax_ops::dense

@@ -39,6 +39,7 @@ std::optional<ResidentPlan> try_blocks(const Product& p, int shape, int teams, i
   plan.window_tiles = SmallDivider(tiles), plan.sets = SmallDivider(p.sets);
   plan.batch = SmallDivider(p.batch), plan.steps_of_tap = SmallDivider(channels / 16);
   plan.terms = SmallDivider(channels);
+  plan.kinds[0] = {0, int(p.outs), 0, SmallDivider(1)}, plan.kinds[1].first = INT32_MAX;
   return plan;
 }
 

@@ -6,10 +6,11 @@ namespace jax_ops::dense {
 namespace {
 
 // In hundredths of the time that one element takes to gather: an element that travels in a vector,
-// a column's share of one term's products, and the most that beats the tiled kernels.
+// a column's share of one term's products, and the most that ever beats the tiled kernels.
 constexpr int64_t kVectorCost = 45;
 constexpr int64_t kColumnCost = 10;
-constexpr int64_t kMostCost = 10000000;
+constexpr int64_t kMostCost = 15000000;
+constexpr double kLeastCycles = 4200, kCyclesOfCost = 0.0022;
 // Finding a term costs as much as gathering it for this many lines.
 constexpr int64_t kTermLines = 12;
 
@@ -163,6 +164,7 @@ std::optional<SmallPlan> plan_small(const Product* p, const Correlation* c, int 
     if (cost && *cost < lowest) lowest = *cost, plan.shape = shape, plan.tasks = tasks;
   }
   if (plan.tasks.empty()) return {};
+  plan.cycles = kLeastCycles + kCyclesOfCost * lowest;
 
   const int columns = (plan.shape + 1) * kSmallColumns;
   const int panel = (kTileRows + columns) * device::kPanelLineBytes;

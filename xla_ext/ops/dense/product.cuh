@@ -13,7 +13,7 @@ struct TensorProduct {
 
   Product p;
   ProductPlan plan;
-  const char* packed;
+  char* packed;
   bool bulk_weights;
   device::BoxMap x_map;
 
@@ -23,10 +23,11 @@ struct TensorProduct {
 
   // Neighbouring blocks take the same windows, which they then find in L2.
   JAX_OPS_DEVICE Stage locate(int i) const {
-    const auto [turn, index] = plan.stages.divide(i);
+    const auto [first_item, part] = plan.parts.divide(device::block_index());
+    const auto [turn, index] = plan.stages.divide(i + part * plan.part_stages);
     const auto [channel_tile, tap_tile] = plan.tap_tiles.divide(index);
     const auto [sets_before, column_tile] =
-        plan.column_tiles.divide(turn * int(plan.grid.blocks) + device::block_index());
+        plan.column_tiles.divide(turn * int(plan.grid.blocks) + first_item);
     const auto [window_tiles_before, set] = plan.sets.divide(sets_before);
     const auto [rows_before, window_tile] = plan.window_tiles.divide(window_tiles_before);
     const auto [group, row] = plan.batch.divide(rows_before);
@@ -79,11 +80,14 @@ struct TensorProduct {
                                     : copy_input<T, Me::kSpareVectors>(p, plan.input, at, to);
   }
 
-  JAX_OPS_DEVICE void multiply(Me& me, const Corner& at, bool busy, const char* stage) const {
+  JAX_OPS_DEVICE void multiply(Me& me, const Corner& at, bool busy, bool is_short,
+                               const char* stage) const {
     const InputPlan& input = plan.input;
     const char* x = readable_input<T>(plan, stage);
     const int taps = least(plan.taps, int(p.taps) - at.tap), per_tap = plan.steps_of_tap.divisor();
-    const Range steps = me.share(busy ? taps * per_tap : 0);
+    const int skipped = is_short && at.tap == 0 ? per_tap : 0;
+    Range steps = me.share(busy ? taps * per_tap - skipped : 0);
+    steps.first += skipped;
     const auto [first_tap, first_step] = plan.steps_of_tap.divide(steps.first);
     const int pitch = input.channel_bytes, next_tap = input.tap_bytes - per_tap * Me::kStep * pitch;
     int offset = at.skew<T>(p, input) * input.position_bytes + first_tap * input.tap_bytes +
@@ -145,24 +149,41 @@ struct TensorProduct {
                                                 : me.lane % 4 * Me::kPerWord * input.channel_bytes);
   }
 
+  // Whether this block is the last to finish its part of the item, and now has the sums of all.
+  JAX_OPS_DEVICE bool gather_parts(Me& me) const {
+    const auto [item, part] = plan.parts.divide(device::block_index());
+    char* counters = packed + plan.packed_bytes;
+    return me.gather(reinterpret_cast<int*>(counters) + item,
+                     reinterpret_cast<float*>(counters + kCounterBytes), part,
+                     plan.parts.divisor());
+  }
+
   JAX_OPS_DEVICE void operator()() const {
     const Results<T, N> results{p, plan};
-    const int stages = plan.stages.divisor(),
-              count = (plan.blocks.quotient(plan.items - 1 - device::block_index()) + 1) * stages;
+    const bool shares = plan.parts.divisor() > 1;
+    const int stages =
+        least(plan.part_stages,
+              plan.stages.divisor() -
+                  plan.parts.divide(device::block_index()).remainder * plan.part_stages);
+    const int count =
+        shares ? stages
+               : (plan.blocks.quotient(plan.items - 1 - device::block_index()) + 1) * stages;
     Pipeline pipeline(plan, count);
     Me me(plan);
     me.set_offsets([&](int tile, int half) { return row_offset(me, tile, half); });
     JAX_OPS_ROLLED
     for (int i = 0; i < count; i += stages) {
       const Stage item = locate(i);
-      const int first_column = item.column_tile * N,
-                columns = least(N, int(p.outs) * int(p.phases) - first_column);
+      const int first_column = item.column_tile * N;
+      const bool is_short = first_column >= plan.kinds[1].first;
+      const int columns =
+          least(N, (is_short ? plan.kinds[1].end : plan.kinds[0].end) - first_column);
       const float bias = results.fetch_bias(item, first_column);
       const bool busy =
           (me.first_row & -kTileRows) < p.count + (plan.rows - plan.advance) - item.window;
       Corner at = item;
       char* stage;
-      int index = 0;
+      int index = item.index;
       me.clear();
       JAX_OPS_ROLLED
       do {
@@ -172,8 +193,9 @@ struct TensorProduct {
             },
             [&](int ahead, char* to) { fill_pieces(locate(ahead), to); });
         at.tap = plan.tap_tiles.divide(index).remainder * plan.taps;
-        multiply(me, at, busy, stage);
-      } while (++index < stages);
+        multiply(me, at, busy, is_short, stage);
+      } while (++index < item.index + stages);
+      if (!JAX_OPS_LIKELY(!shares) && !gather_parts(me)) return;
       results.prepare(item, first_column, bias);
       float* staged = reinterpret_cast<float*>(stage);
       me.drain(

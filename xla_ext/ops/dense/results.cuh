@@ -25,14 +25,14 @@ struct Results {
 
   // Each of the first N threads prepares one column.
   JAX_OPS_DEVICE float fetch_bias(const Corner& at, int first_column) const {
-    const Column mine(p, plan, first_column + device::thread_index());
-    if (!p.bias.data || p.fold || device::thread_index() >= N || !mine.exists(p)) return 0;
+    const Column mine(p, plan, first_column, device::thread_index());
+    if (!p.bias.data || p.fold || device::thread_index() >= N || !mine.exists) return 0;
     return load_bias<float>(p.bias, at.group, at.set * p.outs + mine.out);
   }
 
   JAX_OPS_DEVICE void prepare(const Corner& at, int first_column, float bias) const {
     if (device::thread_index() >= N) return;
-    const Column mine(p, plan, first_column + device::thread_index());
+    const Column mine(p, plan, first_column, device::thread_index());
     const int64_t position = at.window * p.out_stride + mine.phase + p.out_offset;
     // Only the first and the last window can land outside y.
     const int first = position < 0;
@@ -40,7 +40,7 @@ struct Results {
     end -= position + (end - 1) * p.out_stride >= p.y.length;
     destinations()[device::thread_index()] = {
         p.y.offset(at.group, at.row, at.set * p.outs + mine.out, position),
-        {first, mine.exists(p) ? most(end - first, 0) : 0}};
+        {first, mine.exists ? most(end - first, 0) : 0}};
     biases()[device::thread_index()] = bias;
   }
 
@@ -53,32 +53,30 @@ struct Results {
     Pack<T, V>::of(values).store(static_cast<T*>(p.y.data) + offset);
   }
 
-  // Adjacent threads store adjacent elements of y, V each.
+  // With channels first, a thread keeps its row and looks up each of its columns.
   template <int V>
-  JAX_OPS_DEVICE void store_any(const float* staged, int first) const {
-    const int64_t step = p.out_stride * p.y.position_stride;
+  JAX_OPS_DEVICE void store_any(const float* staged, int first, int columns, int start) const {
+    const int bits = plan.row_bits + plan.inner_bits,
+              row = start >> plan.inner_bits & (plan.rows - 1);
+    const int step = most(device::thread_count() * V >> bits, 1) << plan.inner_bits,
+              end = least(columns - first, 1 << plan.chunk_bits);
+    const int64_t offset = row * p.out_stride;
+    staged += row * plan.row_pitch;
     JAX_OPS_ROLLED
-    for (int i = device::thread_index() * V; i < plan.rows << plan.chunk_bits;
-         i += device::thread_count() * V) {
-      const int outer = i >> plan.inner_bits, row = outer & (plan.rows - 1);
-      const int column =
-          (outer >> plan.row_bits << plan.inner_bits) + (i & ((1 << plan.inner_bits) - 1));
-      if (N & (N - 1) && first + column >= N) continue;
+    for (int column = (start >> bits << plan.inner_bits) + (start & ((1 << plan.inner_bits) - 1));
+         column < end; column += step) {
       const Destination to = destinations()[first + column];
+      const float bias = biases()[first + column];
       float values[V];
-      read_sums(plan, staged + row * plan.row_pitch + column * plan.column_pitch, values);
-      if (!to.rows.has(row)) continue;
-      if (p.bias.data) {
-        const int across = plan.column_pitch == 1;
-        JAX_OPS_UNROLL
-        for (int v = 0; v < V; ++v) values[v] += biases()[first + column + v * across];
-      }
-      finish(values, to.offset + uint32_t(row) * uint64_t(step));
+      read_sums(plan, staged + column * plan.column_pitch, values);
+      JAX_OPS_UNROLL
+      for (int v = 0; v < V; ++v) values[v] += bias;
+      if (to.rows.has(row)) finish(values, to.offset + offset);
     }
   }
 
-  // The same with less arithmetic. A thread keeps its place along y's contiguous axis, and steps
-  // down the rows if that axis is the channels, or else across the outs.
+  // Where its columns are evenly spaced in y, a thread keeps its place along y's contiguous axis,
+  // and steps down the rows if that axis is the channels, or else across the outs.
   template <int V, bool kDown>
   JAX_OPS_DEVICE void store_plain(const float* staged, int first, int columns, int start) const {
     const int bits = kDown ? plan.chunk_bits : plan.row_bits + plan.inner_bits;
@@ -144,14 +142,13 @@ struct Results {
   // Stores the chunk that begins at column `first` of the tile's `columns`.
   template <int V>
   JAX_OPS_DEVICE void store(const float* staged, int first, int columns) const {
-    const int start = device::thread_index() * V;
+    int start = device::thread_index() * V;
     if (p.y.channels_last()) return store_plain<V, true>(staged, first, columns, start);
-    if (!plan.plain_results) return store_any<V>(staged, first);
-    int next = start;
     JAX_OPS_ROLLED
     do {
-      store_plain<V, false>(staged, first, columns, next);
-    } while ((next += device::thread_count() * V) < plan.rows << plan.inner_bits);
+      plan.plain_results ? store_plain<V, false>(staged, first, columns, start)
+                         : store_any<V>(staged, first, columns, start);
+    } while ((start += device::thread_count() * V) < plan.rows << plan.inner_bits);
   }
 
   JAX_OPS_DEVICE void store(const float* staged, int first, int columns) const {

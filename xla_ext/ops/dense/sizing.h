@@ -153,12 +153,6 @@ inline bool stages_fit(const InputSize& input, int64_t columns_bytes, int buffer
          memory;
 }
 
-// The rough clock cycles that a team's step costs its multiprocessor.
-inline int64_t step_cycles(TeamShape shape) { return shape.tiles * (shape.columns / 2 + 16); }
-
-// Blocks that share a multiprocessor fill each other's waits.
-inline double overlap(int blocks) { return blocks == 1 ? 1 : blocks == 2 ? 0.9 : 0.85; }
-
 // Lays out shared memory, with the widest chunk of sums that a stage can grow to hold.
 inline bool plan_memory(BlockPlan& plan, const InputSize& input, bool columns_first, int buffers,
                         int64_t memory) {

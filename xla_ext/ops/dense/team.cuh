@@ -100,6 +100,31 @@ struct Member {
     run(std::integral_constant<int, 1>{}, steps.first + steps.count);
   }
 
+  // For `parts` adjacent blocks that share a sum. Each leaves its own in `memory`, and the last to
+  // do so, for which this is true, adds them up in the order of the parts.
+  JAX_OPS_DEVICE bool gather(int* counter, float* memory, int part, int parts) {
+    constexpr int kSums = kTiles * N / 2, kBatch = kSums <= 16 ? 32 / kSums : 1;
+    const auto four = [&](int i) { return sums[i / (N / 2)] + i % (N / 2); };
+    const int threads = device::thread_count(), block = threads * kSums;
+    memory += device::block_index() * block + 4 * device::thread_index();
+    JAX_OPS_UNROLL
+    for (int i = 0; i < kSums; i += 4) Pack<float, 4>::of(four(i)).store(memory + i * threads);
+    if (!device::arrives_last(counter, parts)) return false;
+    clear();
+    memory -= part * block;
+    JAX_OPS_ROLLED
+    for (int first = 0; first < parts; first += kBatch, memory += kBatch * block) {
+      JAX_OPS_UNROLL
+      for (int i = 0; i < kBatch * kSums; i += 4) {
+        Pack<float, 4> more{};
+        if (first + i / kSums < parts) device::read_fresh(memory + i * threads, more.words);
+        JAX_OPS_UNROLL
+        for (int v = 0; v < 4; ++v) four(i % kSums)[v] += more[v];
+      }
+    }
+    return true;
+  }
+
   // Passes the sums through `staged` a chunk of columns at a time.
   // The lane's row of a tile goes to place(tile, 0 or 1); take(first column) empties the chunk.
   template <typename Place, typename Take>

@@ -7,14 +7,18 @@ namespace jax_ops::dense {
 
 struct Column {
   int out, phase;
+  bool is_short, exists;
 
-  JAX_OPS_DEVICE Column(const Product& p, const ProductPlan& plan, int column) {
-    const auto [outer, inner] = plan.inner_columns.divide(column);
-    out = p.y.channels_last() ? inner : outer, phase = p.y.channels_last() ? outer : inner;
-  }
-
-  JAX_OPS_DEVICE bool exists(const Product& p) const {
-    return out < int(p.outs) && phase < int(p.phases);
+  // Column `index` of the tile that begins at column `first`.
+  JAX_OPS_DEVICE Column(const Product& p, const ProductPlan& plan, int first, int index)
+      : is_short(first >= plan.kinds[1].first) {
+    ColumnKind kind = plan.kinds[0];
+    if (is_short) kind = plan.kinds[1];
+    const int column = first + index;
+    const auto [outer, inner] = kind.inner.divide(column - kind.first);
+    out = p.y.channels_last() ? inner : outer;
+    phase = kind.first_phase + (p.y.channels_last() ? outer : inner);
+    exists = column < kind.end;
   }
 };
 
@@ -30,7 +34,8 @@ struct Weight {
               tap = plan.unfolded ? inner : at.tap + outer;
     index = column.out * int(p.at.out) + column.phase + channel * int(p.at.channel) +
             tap * int(p.at.tap);
-    exists = column.exists(p) && channel < int(p.channels) && tap < int(p.taps);
+    exists =
+        column.exists && channel < int(p.channels) && column.is_short <= tap && tap < int(p.taps);
   }
 
   static JAX_OPS_DEVICE int64_t origin(const Product& p, const Corner& at) {
@@ -44,7 +49,7 @@ JAX_OPS_DEVICE void copy_weights(const Product& p, const ProductPlan& plan, cons
                                  int first_column, char* to) {
   const T* from = static_cast<const T*>(p.weight.data) + Weight::origin(p, at);
   const auto piece = [&](int column, int term) {
-    const Weight weight(p, plan, at, Column(p, plan, first_column + column), term);
+    const Weight weight(p, plan, at, Column(p, plan, first_column, column), term);
     return Piece{to + device::panel_offset(N, column, term * sizeof(T)), from + weight.index,
                  weight.exists};
   };
@@ -58,7 +63,7 @@ JAX_OPS_DEVICE void copy_weights(const Product& p, const ProductPlan& plan, cons
   }
 }
 
-// Lays out every stage of every tile of columns, one vector a thread.
+// Lays out every stage of every tile of columns, one vector a thread, and clears any counters.
 template <typename T>
 struct PackWeights {
   static constexpr int kThreads = 256, kMinBlocks = 4, kVector = kVectorOf<T>;
@@ -70,6 +75,8 @@ struct PackWeights {
 
   JAX_OPS_DEVICE void operator()() const {
     const int index = device::block_index() * kThreads + device::thread_index();
+    if (plan.parts.divisor() > 1 && index < plan.items)
+      store_value(reinterpret_cast<int*>(packed + plan.packed_bytes) + index, 0);
     if (index >= plan.packed_bytes / kVectorBytes) return;
     const auto [columns_before, vector] = vectors.divide(index);
     const auto [stages_before, column] = columns.divide(columns_before);
@@ -79,7 +86,7 @@ struct PackWeights {
     const auto [sets_before, column_tile] = plan.column_tiles.divide(column_tiles_before);
     const auto [group, set] = plan.sets.divide(sets_before);
     const Corner at{group, 0, set, channel_tile * plan.channels, tap_tile * plan.taps, 0};
-    const Column mine(p, plan, column_tile * columns.divisor() + column);
+    const Column mine(p, plan, column_tile * columns.divisor(), column);
     float values[kVector];
     JAX_OPS_UNROLL
     for (int e = 0; e < kVector; ++e) {

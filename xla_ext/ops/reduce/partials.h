@@ -2,6 +2,8 @@
 // second kernel adds them in a fixed order: no atomics, and the same bits on every run.
 #pragma once
 
+#include <compare>
+
 #include "base/integer.h"
 #include "base/types.h"
 #include "device/runtime.h"
@@ -13,11 +15,15 @@ struct Sums {
   void* data = nullptr;
   Type type = Type::kF32;
   int64_t count = 0;
+
+  auto operator<=>(const Sums&) const = default;
 };
 
 // Up to two results of one kernel: both bounds of a clip, or a weight and a bias.
 struct SumPair {
   Sums of[2];
+
+  auto operator<=>(const SumPair&) const = default;
 };
 
 // The workspace for `parts` parts of `count` sums in all, with a vector to align the second result.

@@ -1,0 +1,74 @@
+"""Which parts of a dense convolution "auto" leaves to XLA."""
+
+import jax
+import pytest
+
+import jax_ops
+from tests.support import BF16, F32, custom_calls
+
+ALL = ["dense", "dense_input_gradient", "dense_weight_gradient"]
+NLC = dict(data_format="NLC")
+
+
+def kernels(function, x, w, dtype=BF16):
+    both = jax.value_and_grad(lambda *xs: function(*xs).sum(), (0, 1))
+    return sorted(custom_calls(both, *(jax.ShapeDtypeStruct(shape, dtype) for shape in (x, w))))
+
+
+@pytest.mark.parametrize(
+    ("x", "w", "dtype", "options", "calls"),
+    [
+        ((16, 3000, 1280), (1280, 1280, 3), BF16, dict(stride=2, padding=1, **NLC), []),
+        ((16, 3000, 128), (1280, 128, 3), BF16, dict(padding=1, **NLC), ALL[2:]),
+        ((24, 853, 132), (704, 853, 15), BF16, dict(stride=4, padding=(14, 0)), []),
+        ((46, 119, 368), (744, 368, 3), BF16, dict(dilation=2, padding=2, **NLC), ALL[2:]),
+        ((32769, 64, 12), (64, 64, 3), BF16, dict(padding=1), []),
+        ((16, 128, 16384), (128, 128, 7), BF16, dict(dilation=3, padding=9), ALL),
+        ((39, 40, 919), (751, 40, 2), BF16, dict(stride=2), ALL),
+        ((53, 962, 32), (59, 32, 9), BF16, dict(stride=4, padding=4, **NLC), ALL),
+        ((9, 30612, 40), (40, 40, 3), F32, dict(padding=(2, 0), **NLC), ALL),
+        ((8, 512, 6249), (512, 512, 3), F32, dict(stride=2), ALL[1:]),
+        ((6, 80, 89), (80, 80, 5), F32, {}, ["dense", "dense_backward"]),
+    ],
+)
+def test_the_side_that_is_faster_on_an_h100(x, w, dtype, options, calls):
+    assert kernels(lambda *xs: jax_ops.conv1d(*xs, **options), x, w, dtype) == calls
+
+
+@pytest.mark.parametrize(
+    ("w", "groups", "calls"),
+    [
+        ((1280, 80, 3), 16, ALL),
+        ((1, 1280, 3), 1, ALL),
+        ((1280, 1, 3), 1, ["dense", "dense_backward"]),
+    ],
+)
+def test_groups_and_single_channels_keep_the_kernels(w, groups, calls):
+    function = lambda *xs: jax_ops.conv1d(*xs, groups=groups, **NLC)
+    assert kernels(function, (16, 3000, groups * w[1]), w) == calls
+
+
+def test_true_float32_goes_to_xla():
+    function = lambda *xs: jax_ops.conv1d(*xs, precision="highest")
+    assert kernels(function, (6, 80, 89), (80, 80, 5), F32) == []
+
+
+def test_vmap_counts_as_more_of_the_batch():
+    x, w = (32769, 64, 12), (64, 64, 3)
+    assert kernels(jax_ops.conv1d, (1, *x[1:]), w) == ALL
+    assert kernels(jax.vmap(jax_ops.conv1d, (0, None)), x, w) == []
+
+
+@pytest.mark.parametrize(
+    ("x", "options"),
+    [
+        ((1 << 30, 64, 1 << 10), {}),
+        ((1 << 20, 64, 1 << 14), {}),
+        ((1, 64, 1 << 33), dict(stride=1 << 30)),
+        ((1, 64, 1 << 33), dict(dilation=1 << 30)),
+        ((2, 64, 5), dict(padding=(1 << 30, 0))),
+    ],
+)
+def test_vast_layers_get_an_answer(x, options):
+    function = lambda *xs: jax_ops.conv1d(*xs, **options)
+    assert set(kernels(function, x, (64, 64, 3))) <= set(ALL)

@@ -1,0 +1,40 @@
+// Which kernel runs a computation: of those that can, the one that is estimated to be fastest.
+#pragma once
+
+#include <array>
+#include <variant>
+
+#include "ops/dense/plan.h"
+
+namespace jax_ops::dense {
+
+// The kernel that needs no plan.
+struct General {};
+
+struct ProductRoute {
+  Product product;
+  std::variant<General, SmallPlan, ResidentPlan, ProductPlan> plan;
+  double cycles;
+};
+
+struct CorrelationRoute {
+  std::variant<General, SmallPlan, CorrelationPlan> plan;
+  double cycles;
+};
+
+ProductRoute route(const Product&, int64_t workspace_bytes, int shared_bytes);
+CorrelationRoute route(const Correlation&, int64_t max_parts, int shared_bytes);
+
+// `p` is the convolution from dx to dy. The routes run in turn.
+std::vector<ProductRoute> route_transposed(const Product& p, int64_t workspace_bytes,
+                                           int shared_bytes);
+
+// One small kernel for both gradients, if that is faster than their own routes.
+std::optional<SmallPlan> route_backward(const Product& p, const Correlation&,
+                                        int64_t workspace_bytes, int64_t max_parts,
+                                        int shared_bytes);
+
+// What an H100 would take for y, dx and dweight of a layer with one set, and float32 as TF32.
+std::array<double, 3> estimate_microseconds(const Convolution&);
+
+}  // namespace jax_ops::dense
