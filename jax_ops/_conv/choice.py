@@ -13,6 +13,8 @@ from jax_ops._core.kernel import Shape, Struct
 
 # Below this many products, a float32 layer's time is that of its launches.
 _FEW_PRODUCTS = 150_000_000
+# Past this dilation, or any in a weight gradient, XLA can be 10 to 100 times slower than a kernel.
+_WIDEST_DILATION = 16
 # What a symbolic size is taken to be.
 _USUAL_BATCH, _USUAL_LENGTH = 16, 4096
 # No GPU holds an array of more elements, and no handler takes a longer step.
@@ -89,6 +91,8 @@ def _xla_microseconds(layer: Layer, direction: Direction) -> float:
     upsamples = transposes and geometry.stride > 1
     summed, made = (outs, ins) if transposes else (ins, outs)
     read, written = (y, x) if transposes else (x * min(width / geometry.stride, 1), y)
+    # Where XLA has the forward pass, the gradients share the arrays that it turns.
+    follows = direction != Direction.FORWARD and reason_for_xla(layer, Direction.FORWARD)
 
     def padded(count: int, unit: int) -> int:
         return -(-count // unit) * unit
@@ -99,26 +103,25 @@ def _xla_microseconds(layer: Layer, direction: Direction) -> float:
     # Each amount, then its microseconds in y or dx, and in dweight. Arrays count in megabytes.
     terms: list[tuple[float, float, float]] = [
         (1, 1.2, 8.7),
-        (is_float32, 0.72 + 1.3 * transposes, 8),
+        (is_float32, 0.73 + 1.5 * transposes, 8.6),
         (geometry.stride > 1, 1.1, 0),
         # XLA turns the weights, turns channels-first arrays, and copies x to pad it unevenly.
-        (width > 1, 0.95, 1.5),
-        (outs * ins * width * size / 1e6, 0.85, 0.15),
-        (first, 2.9, 0.27),
-        (first * (x + y), 0.62, 1.1),
-        (uneven, 1.8, 0.71),
-        (uneven * x, 0.56, 0.39),
+        (width > 1, 0.98, 1.4),
+        (outs * ins * width * size / 1e6, 0.87, 0.18),
+        (first, 2.9, 0.64),
+        (0 if follows else first * (x + y), 0.64, 0.97),
+        (uneven, 1.7, 0.8),
+        (uneven * x, 0.56, 0.41),
         # cuDNN copies an array whose channels are not whole vectors.
-        (pads_x or pads_y, 4.4, 2.2),
-        ((pads_x or pads_y) and not is_float32, 2.2, 2.8),
+        (pads_x or pads_y, 4.1, 2.1),
+        ((pads_x or pads_y) and not is_float32, 2.6, 2.7),
         (pads_x * x + pads_y * y, 1.1, 1.2),
         # The convolution itself: its bytes, its products, and the wait for one result's sum.
-        (read, 0.072, 0.18),
-        (written, 0.35, 0.43),
+        (read, 0.069, 0.17),
+        (written, 0.35, 0.44),
         (work(64), 1.4, 2.3),
-        (is_float32 * work(32), 0, 1.5),
-        (windows * width / 1e5, 0.58 + 3.8 * upsamples, 1),
-        (upsamples * is_float32 * first * x, 1.9, 0),
+        (is_float32 * work(32), 0, 1.1),
+        (windows * width / 1e5, 0.57 + 3.8 * upsamples, 1),
         (math.sqrt(width * padded(summed * size, 64) / 1e3), 3.1, 0),
     ]
     of_weight = direction == Direction.WEIGHT_GRADIENT
@@ -139,9 +142,8 @@ def reason_for_xla(layer: Layer, direction: Direction) -> str | None:
     """None for this package's kernel."""
     if layer.is_unrounded:
         return "the kernels for true float32 and float64 are not tuned"
-    # XLA's weight gradient of a dilated layer can be 100 times slower than the kernel.
-    is_slow = direction == Direction.WEIGHT_GRADIENT and layer.geometry.dilation > 1
-    if is_slow or not layer.is_comparable:
+    widest = 1 if direction == Direction.WEIGHT_GRADIENT else _WIDEST_DILATION
+    if layer.geometry.dilation > widest or not layer.is_comparable:
         return None
     if _xla_microseconds(layer, direction) < _kernel_microseconds(layer, direction):
         return "cuDNN is estimated to be faster on this shape"
