@@ -86,6 +86,14 @@ struct ColumnKind {
   SmallDivider inner;
 };
 
+// Threads store a chunk in lines of 2^bits sums that are adjacent in y: of one row with channels
+// last, and otherwise of a few phases. A thread's next sums lie `step` rows or columns on, which is
+// `pitch` in the chunk and `stride` in y.
+struct StorePlan {
+  int bits, mask, step, pitch;
+  int64_t row_stride, stride;
+};
+
 inline constexpr int kCounterBytes = 1024;
 
 // An item is one tile of the result. Blocks take items in turn, and the pipeline runs across them.
@@ -99,7 +107,8 @@ struct ProductPlan : BlockPlan {
   CopyPlan weights;  // otherwise
   bool columns_adjacent;  // in the weights, and so the lines of that copy are reduction indices
   bool vector_results, plain_results;
-  int row_bits, inner_bits;  // results are stored 2^inner_bits columns first, then down the rows
+  int inner_bits;  // with channels first, a line has two to this many phases
+  StorePlan stores;
   SmallDivider stages, blocks, batch, steps_of_tap, terms;
   // The short phases begin a tile of their own, which leaves out the first tap.
   ColumnKind kinds[2];

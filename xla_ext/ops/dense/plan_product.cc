@@ -140,12 +140,20 @@ int64_t common_phases(const Product& p) { return std::gcd(p.phases, p.short_phas
 
 void plan_results(ProductPlan& plan, const Product& p) {
   const int64_t phases = common_phases(p);
-  plan.row_bits = ceil_log2(plan.rows);
   plan.inner_bits = least(std::countr_zero<uint64_t>(phases), plan.chunk_bits);
   const bool in_fours =
       p.out_stride == 1 || (phases % 4 == 0 && p.out_stride % 4 == 0 && p.out_offset % 4 == 0);
   plan.vector_results = p.y.channels_last() ? p.outs % 4 == 0 : in_fours && p.y.length % 4 == 0;
   plan.plain_results = most(p.phases - p.short_phases, p.short_phases) == 1 << plan.inner_bits;
+
+  const bool last = p.y.channels_last();
+  const int bits = last ? plan.chunk_bits : ceil_log2(plan.rows) + plan.inner_bits;
+  const int lines = most(plan.grid.threads * (plan.vector_results ? 4 : 1) >> bits, 1),
+            step = last ? lines : lines << plan.inner_bits;
+  const int64_t row_stride = p.out_stride * p.y.position_stride;
+  plan.stores = {bits,       (1 << bits) - 1,
+                 step,       step * (last ? plan.row_pitch : plan.column_pitch),
+                 row_stride, lines * (last ? row_stride : p.y.channel_stride)};
 }
 
 // Shares each item's stages between blocks, if the workspace has room for their sums.

@@ -1,6 +1,8 @@
 // Takes a product's sums from shared memory to y, with the bias and the activation.
 #pragma once
 
+#include <utility>
+
 #include "device/activation.cuh"
 #include "ops/dense/team.cuh"
 #include "ops/dense/weights.cuh"
@@ -53,18 +55,24 @@ struct Results {
     Pack<T, V>::of(values).store(static_cast<T*>(p.y.data) + offset);
   }
 
+  // The row and column of the chunk at which a thread begins.
+  template <bool kDown>
+  JAX_OPS_DEVICE std::pair<int, int> origin(int start) const {
+    const int along = start & plan.stores.mask, across = start >> plan.stores.bits;
+    if constexpr (kDown) return {across, along};
+    const int row = along >> plan.inner_bits;
+    return {row, ((across - row) << plan.inner_bits) + along};
+  }
+
   // With channels first, a thread keeps its row and looks up each of its columns.
   template <int V>
   JAX_OPS_DEVICE void store_any(const float* staged, int first, int columns, int start) const {
-    const int bits = plan.row_bits + plan.inner_bits,
-              row = start >> plan.inner_bits & (plan.rows - 1);
-    const int step = most(device::thread_count() * V >> bits, 1) << plan.inner_bits,
-              end = least(columns - first, 1 << plan.chunk_bits);
-    const int64_t offset = row * p.out_stride;
+    auto [row, column] = origin<false>(start);
+    const int end = least(columns - first, 1 << plan.chunk_bits);
+    const int64_t offset = row * plan.stores.row_stride;
     staged += row * plan.row_pitch;
     JAX_OPS_ROLLED
-    for (int column = (start >> bits << plan.inner_bits) + (start & ((1 << plan.inner_bits) - 1));
-         column < end; column += step) {
+    for (; column < end; column += plan.stores.step) {
       const Destination to = destinations()[first + column];
       const float bias = biases()[first + column];
       float values[V];
@@ -79,25 +87,19 @@ struct Results {
   // and steps down the rows if that axis is the channels, or else across the outs.
   template <int V, bool kDown>
   JAX_OPS_DEVICE void store_plain(const float* staged, int first, int columns, int start) const {
-    const int bits = kDown ? plan.chunk_bits : plan.row_bits + plan.inner_bits;
-    const int along = start & ((1 << bits) - 1), across = start >> bits,
-              lines = most(device::thread_count() * V >> bits, 1);
-    int row = kDown ? across : along >> plan.inner_bits;
-    const int column =
-        kDown ? along : (across << plan.inner_bits) + (along & ((1 << plan.inner_bits) - 1));
+    auto [row, column] = origin<kDown>(start);
     if (first + column >= columns) return;
     const Destination to = destinations()[first + column];
-    if (kDown && row < to.rows.first) row += lines;
-    const int step = kDown ? lines : lines << plan.inner_bits, begin = kDown ? row : column;
+    const int step = plan.stores.step, pitch = plan.stores.pitch;
+    if (kDown && row < to.rows.first) row += step;
+    const int begin = kDown ? row : column;
     const int end = kDown              ? to.rows.first + to.rows.count
                     : to.rows.has(row) ? least(columns - first, 1 << plan.chunk_bits)
                                        : 0;
     const float *from = staged + row * plan.row_pitch + column * plan.column_pitch,
                 *bias = biases() + first + column;
-    const int pitch = step * (kDown ? plan.row_pitch : plan.column_pitch);
-    const int64_t row_stride = p.out_stride * p.y.position_stride,
-                  stride = lines * (kDown ? row_stride : p.y.channel_stride);
-    int64_t offset = to.offset + row * row_stride;
+    const int64_t stride = plan.stores.stride;
+    int64_t offset = to.offset + uint32_t(row) * uint64_t(plan.stores.row_stride);
     auto offsets = Pack < float, kDown ? V : 1 > ::load_shared(bias);
     const auto add_bias = [&](float (&values)[V]) {
       if constexpr (!kDown) offsets = offsets.load_shared(bias);
@@ -106,7 +108,7 @@ struct Results {
       from += pitch, bias += step;
     };
     float values[V];
-    if (plan.split_bits || p.activation.kind != Activation::kNone) {
+    if (!JAX_OPS_LIKELY(!plan.split_bits && p.activation.kind == Activation::kNone)) {
       JAX_OPS_ROLLED
       for (int i = begin; i < end; i += step, offset += stride)
         read_sums(plan, from, values), add_bias(values), finish(values, offset);
@@ -139,7 +141,6 @@ struct Results {
     }
   }
 
-  // Stores the chunk that begins at column `first` of the tile's `columns`.
   template <int V>
   JAX_OPS_DEVICE void store(const float* staged, int first, int columns) const {
     int start = device::thread_index() * V;
@@ -148,9 +149,10 @@ struct Results {
     do {
       plan.plain_results ? store_plain<V, false>(staged, first, columns, start)
                          : store_any<V>(staged, first, columns, start);
-    } while ((start += device::thread_count() * V) < plan.rows << plan.inner_bits);
+    } while ((start += device::thread_count() * V) <= plan.stores.mask);
   }
 
+  // Stores the chunk that begins at column `first` of the tile's `columns`.
   JAX_OPS_DEVICE void store(const float* staged, int first, int columns) const {
     plan.vector_results ? store<4>(staged, first, columns) : store<1>(staged, first, columns);
   }
