@@ -19,6 +19,7 @@ def kernels(function, x, w, dtype=BF16):
     ("x", "w", "dtype", "options", "calls"),
     [
         ((16, 3000, 1280), (1280, 1280, 3), BF16, dict(stride=2, padding=1, **NLC), []),
+        ((8, 31999, 512), (512, 512, 3), BF16, dict(stride=2, **NLC), []),
         ((16, 3000, 128), (1280, 128, 3), BF16, dict(padding=1, **NLC), ALL[2:]),
         ((24, 853, 132), (704, 853, 15), BF16, dict(stride=4, padding=(14, 0)), []),
         ((46, 119, 368), (744, 368, 3), BF16, dict(dilation=2, padding=2, **NLC), ALL[2:]),

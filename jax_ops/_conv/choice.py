@@ -97,32 +97,34 @@ def _xla_microseconds(layer: Layer, direction: Direction) -> float:
     def padded(count: int, unit: int) -> int:
         return -(-count // unit) * unit
 
-    def work(tile: int) -> float:
-        return windows * width * padded(summed * size, tile) * padded(made, tile) / 1e9
+    def work(summed_bytes: int, columns: int) -> float:
+        return windows * width * padded(summed * size, summed_bytes) * padded(made, columns) / 1e9
 
     # Each amount, then its microseconds in y or dx, and in dweight. Arrays count in megabytes.
     terms: list[tuple[float, float, float]] = [
-        (1, 1.2, 8.7),
-        (is_float32, 0.73 + 1.5 * transposes, 8.6),
-        (geometry.stride > 1, 1.1, 0),
+        (1, 1.2, 6.8),
+        (is_float32, 0.73 + 1.5 * transposes, 7.8),
+        (geometry.stride > 1, 1.1, 0.85),
         # XLA turns the weights, turns channels-first arrays, and copies x to pad it unevenly.
-        (width > 1, 0.98, 1.4),
-        (outs * ins * width * size / 1e6, 0.87, 0.18),
-        (first, 2.9, 0.64),
-        (0 if follows else first * (x + y), 0.64, 0.97),
-        (uneven, 1.7, 0.8),
-        (uneven * x, 0.56, 0.41),
+        (width > 1, 0.98, 0),
+        (outs * ins * width * size / 1e6, 0.87, 0),
+        (first, 2.9, 1.2),
+        (0 if follows else first * (x + y), 0.64, 0.89),
+        (uneven, 1.7, 0.55),
+        (uneven * x, 0.56, 0.37),
         # cuDNN copies an array whose channels are not whole vectors.
-        (pads_x or pads_y, 4.1, 2.1),
+        (pads_x or pads_y, 4.1, 1.7),
         ((pads_x or pads_y) and not is_float32, 2.6, 2.7),
         (pads_x * x + pads_y * y, 1.1, 1.2),
-        # The convolution itself: its bytes, its products, and the wait for one result's sum.
-        (read, 0.069, 0.17),
-        (written, 0.35, 0.44),
-        (work(64), 1.4, 2.3),
-        (is_float32 * work(32), 0, 1.1),
-        (windows * width / 1e5, 0.57 + 3.8 * upsamples, 1),
+        # The convolution itself: its bytes, its products in whole tiles, and the wait for a sum.
+        (read, 0.069, 0),
+        (written, 0.35, 0.32),
+        (work(64, 64), 1.4, 1.2),
+        (work(128 * size, 128), 0, 0.56),
+        (is_float32 * work(32, 32), 0, 0.88),
+        (windows * width / 1e5, 0.57 + 3.8 * upsamples, 0),
         (math.sqrt(width * padded(summed * size, 64) / 1e3), 3.1, 0),
+        (math.sqrt(work(64, 64)), 0, 4.2),
     ]
     of_weight = direction == Direction.WEIGHT_GRADIENT
     total = sum(amount * costs[of_weight] for amount, *costs in terms)
