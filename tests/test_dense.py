@@ -69,6 +69,9 @@ def test_any_shape(dtype, data_format, data):
         ((1, 9, 30000, 2), dict(outs=8, stride=7000)),
         ((14, 12, 700, 7), dict(outs=1, padding=(3, 3))),  # the taps become columns
         ((14, 1, 701, 4), dict(outs=12, dilation=3)),
+        ((1, 16, 540, 501), dict(outs=24, stride=2)),  # dx's short phases take several stages
+        ((2, 20, 90, 5), dict(outs=2, stride=2)),  # and cannot be unfolded
+        ((2, 8, 2001, 8), dict(outs=16, stride=8)),  # a line of dx is longer than a block stores
     ],
 )
 def test_plans(shape, options, dtype, data_format):
@@ -81,6 +84,7 @@ def test_plans(shape, options, dtype, data_format):
     ("shape", "options"),
     [
         ((2, 328, 30, 9), dict(outs=20, activation="relu")),
+        ((1, 712, 20, 9), dict(outs=20)),  # the last block has fewer stages
         ((1, 203, 77, 11), dict(outs=9, stride=2, padding=(5, 5))),
         ((1, 8, 61, 15), dict(outs=400, stride=4)),  # in dx, with two kinds of phases
     ],
@@ -100,6 +104,16 @@ def test_lines_that_begin_in_the_middle_of_a_word(left, data_format):
     """Between them, the paddings and sizes end a line at each element of a vector."""
     options = dict(groups=1, dtype=BF16, padding=(left, 2), data_format=data_format)
     checks.conv1d(3, 9 + 2 * left, 35, 3, outs=11, **options)
+
+
+@pytest.mark.host
+@pytest.mark.parametrize("data_format", FORMATS)
+@pytest.mark.parametrize("reverse", [0, 1])
+def test_unaligned_lines_that_fill_their_stage(reverse, data_format):
+    """A write past a line's end spoils the next line in only one order of the threads."""
+    emulator.set_reversed(reverse)
+    options = dict(groups=1, dtype=BF16, padding=(1, 1), data_format=data_format)
+    checks.conv1d(3, 33, 301, 3, outs=17, **options)
 
 
 @hypothesis.given(
@@ -270,6 +284,17 @@ def test_weights_that_outgrow_their_workspace_take_narrower_tiles(monkeypatch):
     with only_kernels("dense", "TensorProduct", "PackWeights"):
         y = jax_ops.conv1d(x, w, implementation="cuda", **options)
     assert_exact(y, reference.conv1d(x, w, **options)[0], BF16)
+
+
+@pytest.mark.host
+def test_blocks_share_no_sum_that_the_workspace_cannot_hold(monkeypatch):
+    x, w = integers(0, (2, 328, 30), F16), integers(1, (20, 328, 9), BF16)
+    monkeypatch.setattr(native, "product_workspace", lambda *sizes: 3 * w.nbytes // 2)
+    arrivals = emulator.launches()["device::Arrival*"]
+    with only_kernels("dense", "TensorProduct", "PackWeights"):
+        y = jax_ops.conv1d(x, w, implementation="cuda")
+        assert_exact(y, reference.conv1d(x, w)[0], F16)
+    assert emulator.launches()["device::Arrival*"] == arrivals
 
 
 @pytest.mark.parametrize("data_format", FORMATS)
