@@ -90,12 +90,11 @@ def test_plans(shape, options, dtype, data_format):
     ],
 )
 def test_blocks_share_a_long_sum(shape, options, dtype, data_format):
-    arrivals = lambda: emulator.launches()["device::Arrival*"]
-    before = None if jax.default_backend() == "gpu" else arrivals()
+    before = None if jax.default_backend() == "gpu" else emulator.arrivals()
     checks.conv1d(
         *shape, groups=1, dtype=dtype, parameter_dtype=BF16, data_format=data_format, **options
     )
-    assert before is None or arrivals() > before
+    assert before is None or emulator.arrivals() > before
 
 
 @pytest.mark.parametrize("data_format", FORMATS)
@@ -290,11 +289,11 @@ def test_weights_that_outgrow_their_workspace_take_narrower_tiles(monkeypatch):
 def test_blocks_share_no_sum_that_the_workspace_cannot_hold(monkeypatch):
     x, w = integers(0, (2, 328, 30), F16), integers(1, (20, 328, 9), BF16)
     monkeypatch.setattr(native, "product_workspace", lambda *sizes: 3 * w.nbytes // 2)
-    arrivals = emulator.launches()["device::Arrival*"]
+    before = emulator.arrivals()
     with only_kernels("dense", "TensorProduct", "PackWeights"):
         y = jax_ops.conv1d(x, w, implementation="cuda")
         assert_exact(y, reference.conv1d(x, w)[0], F16)
-    assert emulator.launches()["device::Arrival*"] == arrivals
+    assert emulator.arrivals() == before
 
 
 @pytest.mark.parametrize("data_format", FORMATS)

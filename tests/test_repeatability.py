@@ -62,9 +62,8 @@ def test_gradients_of_parameters(function, shapes):
     ],
 )
 def test_products_whose_blocks_share_a_sum(x, w, options):
-    arrivals = lambda: emulator.launches()["device::Arrival*"]
-    before = None if ON_GPU else arrivals()
+    before = None if ON_GPU else emulator.arrivals()
     # Weights of another type keep small float32 layers on the tiled kernel.
     inputs = [normal(0, x, F32), normal(1, w, BF16)]
     assert_repeats(functools.partial(jax_ops.conv1d, **options), inputs)
-    assert ON_GPU or arrivals() > before
+    assert ON_GPU or emulator.arrivals() > before

@@ -84,6 +84,11 @@ def launches():
     }
 
 
+def arrivals():
+    """A count that grows with each launch whose blocks share a sum."""
+    return launches()["device::Arrival*"]
+
+
 def set_gpu(capability):
     load().set_gpu(*GPUS[capability])
 
