@@ -52,10 +52,17 @@ def _device_targets():
 
 
 @pytest.fixture(autouse=True)
-def _thread_order(request):
-    """Half of the tests run the emulator's threads from last to first."""
+def _emulated_gpu(request):
+    """Half of the tests run the emulator's threads from last to first, and half run as an H100."""
     if not ON_GPU:
-        emulator.set_reversed(zlib.crc32(request.node.nodeid.encode()) % 2)
+        lot = zlib.crc32(request.node.nodeid.encode()) % 4
+        marked = request.node.get_closest_marker("emulates")
+        emulator.set_reversed(lot % 2)
+        emulator.set_gpu(
+            marked.args[lot % len(marked.args)]
+            if marked
+            else ["9.0", "8.6", "no rings", "9.0"][lot]
+        )
 
 
 @pytest.fixture(autouse=True, scope="module")

@@ -25,6 +25,7 @@ from tests.support import (
     value_and_gradients,
 )
 
+TILED = pytest.mark.emulates("no rings", "8.6")
 FORMATS = ["NCL", "NLC"]
 SIZES = st.sampled_from([1, 2, 3, 4, 8, 12, 16, 17, 24, 40, 48, 70, 136])
 
@@ -54,6 +55,7 @@ def test_any_shape(dtype, data_format, data):
     )
 
 
+@TILED
 @pytest.mark.parametrize("data_format", FORMATS)
 @pytest.mark.parametrize("dtype", [BF16, F32], ids=str)
 @pytest.mark.parametrize(
@@ -78,6 +80,7 @@ def test_plans(shape, options, dtype, data_format):
     checks.conv1d(*shape, groups=1, dtype=dtype, data_format=data_format, **options)
 
 
+@TILED
 @pytest.mark.parametrize("data_format", FORMATS)
 @pytest.mark.parametrize("dtype", [F16, F32], ids=str)
 @pytest.mark.parametrize(
@@ -97,6 +100,7 @@ def test_blocks_share_a_long_sum(shape, options, dtype, data_format):
     assert before is None or emulator.arrivals() > before
 
 
+@TILED
 @pytest.mark.parametrize("data_format", FORMATS)
 @pytest.mark.parametrize("left", range(9))
 def test_lines_that_begin_in_the_middle_of_a_word(left, data_format):
@@ -105,6 +109,7 @@ def test_lines_that_begin_in_the_middle_of_a_word(left, data_format):
     checks.conv1d(3, 9 + 2 * left, 35, 3, outs=11, **options)
 
 
+@TILED
 @pytest.mark.host
 @pytest.mark.parametrize("data_format", FORMATS)
 @pytest.mark.parametrize("reverse", [0, 1])
@@ -130,6 +135,7 @@ def test_one_channel_fanned_out(**options):
     checks.conv1d(channels=1, groups=1, parameter_dtype=BF16, **options)
 
 
+@TILED
 @hypothesis.settings(max_examples=8)
 @hypothesis.given(
     dtype=st.sampled_from([F16, BF16]),
@@ -157,6 +163,7 @@ def test_many_narrow_rows(groups, channels, outs, count, left, **options):
     )
 
 
+@TILED
 @pytest.mark.parametrize("data_format", FORMATS)
 @pytest.mark.parametrize("length", [70, 72])
 def test_activation_on_tiles_that_no_teams_share(length, data_format):
@@ -274,6 +281,7 @@ def test_empty(x, w, implementation):
         np.testing.assert_array_equal(actual, wanted)
 
 
+@TILED
 def test_weights_that_outgrow_their_workspace_take_narrower_tiles(monkeypatch):
     """Tiles pad few outs most, and the general kernel is many times slower."""
     whole = native.product_workspace
@@ -285,6 +293,7 @@ def test_weights_that_outgrow_their_workspace_take_narrower_tiles(monkeypatch):
     assert_exact(y, reference.conv1d(x, w, **options)[0], BF16)
 
 
+@TILED
 @pytest.mark.host
 def test_blocks_share_no_sum_that_the_workspace_cannot_hold(monkeypatch):
     x, w = integers(0, (2, 328, 30), F16), integers(1, (20, 328, 9), BF16)

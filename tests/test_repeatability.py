@@ -19,7 +19,6 @@ def schedules():
     for index in range(100 if ON_GPU else 2):
         if not ON_GPU:
             emulator.set_reversed(index)
-            emulator.set_gpu("9.0")
         yield
 
 
@@ -54,6 +53,9 @@ def test_gradients_of_parameters(function, shapes):
 
 
 @pytest.mark.parametrize(
+    ("gpu", "count"), [("no rings", emulator.arrivals), ("9.0", emulator.exchanges)]
+)
+@pytest.mark.parametrize(
     ("x", "w", "options"),
     [
         ((2, 328, 30), (20, 328, 9), {}),
@@ -61,9 +63,11 @@ def test_gradients_of_parameters(function, shapes):
         ((1, 8, 61), (400, 8, 15), dict(stride=4)),  # in dx
     ],
 )
-def test_products_whose_blocks_share_a_sum(x, w, options):
-    before = None if ON_GPU else emulator.arrivals()
-    # Weights of another type keep small float32 layers on the tiled kernel.
+def test_products_whose_blocks_share_a_sum(x, w, options, gpu, count):
+    if not ON_GPU:
+        emulator.set_gpu(gpu)
+        before = count()
+    # Weights of another type keep small float32 layers off the small kernel.
     inputs = [normal(0, x, F32), normal(1, w, BF16)]
     assert_repeats(functools.partial(jax_ops.conv1d, **options), inputs)
-    assert ON_GPU or emulator.arrivals() > before
+    assert ON_GPU or count() > before

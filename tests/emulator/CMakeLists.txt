@@ -10,8 +10,9 @@ include(${PRODUCT}/sources.cmake)
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
-add_library(emulator OBJECT library.cc scheduler.cc ${JAX_OPS_PLANS} ${JAX_OPS_HANDLERS}
-                            ${JAX_OPS_KERNELS})
+list(FILTER JAX_OPS_PLANS EXCLUDE REGEX plan_ring_cost)
+add_library(emulator OBJECT library.cc ring_cost.cc scheduler.cc ${JAX_OPS_PLANS}
+                            ${JAX_OPS_HANDLERS} ${JAX_OPS_KERNELS})
 set_source_files_properties(${JAX_OPS_KERNELS} PROPERTIES LANGUAGE CXX)
 set_source_files_properties(scheduler.cc PROPERTIES COMPILE_OPTIONS "-fno-sanitize=all;-fcf-protection=none")
 target_include_directories(emulator PUBLIC . ${PRODUCT})

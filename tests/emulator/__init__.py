@@ -23,7 +23,7 @@ SOURCE = pathlib.Path(__file__).parent
 SANITIZED = "libasan" in os.environ.get("LD_PRELOAD", "")
 
 # By compute capability: the bytes of shared memory that a block may have, and whether the module
-# holds code that uses TMA there. The other GPUs are like one of these.
+# holds Hopper's instructions for it. The other GPUs are like one of these.
 GPUS = {
     "8.0": (163 << 10, False),
     "8.6": (99 << 10, False),
@@ -89,11 +89,26 @@ def arrivals():
     return launches()["device::Arrival*"]
 
 
-def set_gpu(capability):
-    load().set_gpu(*GPUS[capability])
+def exchanges():
+    """Likewise for the blocks of a cluster."""
+    return launches()["device::Exchange*"]
+
+
+def set_gpu(name):
+    """Takes a compute capability, or "no rings" for an H100 that leaves out the ring kernels."""
+    if name == "no rings":
+        return steer(-1)
+    load().steer(0, 0)
+    load().set_gpu(*GPUS[name])
+
+
+def steer(seed, shape=-1):
+    """Emulates an H100 whose ring kernels take every layer, with a plan that `seed` draws."""
+    shared_bytes, is_hopper = GPUS["9.0"]
+    load().steer(seed, shape)
+    # Plans are remembered by the size of shared memory, so each wish has a size of its own.
+    load().set_gpu(shared_bytes + 16 * seed + shape + 2, is_hopper)
 
 
 def set_reversed(value):
-    """The two orders of threads also stand for the smallest GPU and for an H100."""
     load().set_reversed(value)
-    set_gpu("8.6" if value else "9.0")

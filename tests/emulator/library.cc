@@ -83,7 +83,8 @@ int kernel_count() { return kernels().size(); }
 const char* kernel_name(int i) { return kernels()[i].first.c_str(); }
 int64_t kernel_launches(int i) { return kernels()[i].second; }
 void set_reversed(int value) { reversed = value; }
-void set_gpu(int shared_bytes, int copies_boxes) { gpu = {shared_bytes, copies_boxes != 0}; }
+void steer(int seed, int shape) { steering = {seed, shape}; }
+void set_gpu(int shared_bytes, int is_hopper) { gpu = {shared_bytes, is_hopper != 0}; }
 }
 #pragma GCC visibility pop
 

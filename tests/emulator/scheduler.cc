@@ -4,6 +4,7 @@
 #include <sys/mman.h>
 #include <ucontext.h>
 
+#include <algorithm>
 #include <memory>
 #include <mutex>
 #include <stdexcept>
@@ -16,15 +17,19 @@ Gpu gpu;
 
 namespace {
 
-constexpr int kMaxThreads = 1024, kLanes = 32, kStackBytes = 256 * 1024;
+// Each block of a cluster has its own kBlockThreads fibers.
+constexpr int kBlockThreads = 1024, kMaxThreads = jax_ops::device::kMaxCluster * kBlockThreads;
+constexpr int kLanes = 32, kStackBytes = 256 * 1024;
 
-enum class State { kReady, kAtWarpBarrier, kAtBlockBarrier, kDone };
+enum class State { kReady, kWatching, kAtWarpBarrier, kAtBlockBarrier, kAtClusterBarrier, kDone };
 
 struct Fiber {
   void* registers[5];
   State state;
   bool exists;
   int shares;  // picks the warp's buffer: a lane may be one exchange ahead of the others
+  const int* watched;
+  int seen;
 };
 
 Fiber fibers[kMaxThreads];
@@ -34,6 +39,8 @@ alignas(16) char warp_buffers[kMaxThreads / kLanes][2][kLanes * kMaxLaneBytes];
 void (*current_body)(const void*);
 const void* current_kernel;
 const char* failure;
+int running;  // the fiber
+std::unique_ptr<char[]> shared[jax_ops::device::kMaxCluster];
 
 // swapcontext makes a system call, so it only starts a fiber; later switches are plain jumps.
 [[gnu::noinline]] void jump(void** to) { __builtin_longjmp(to, 1); }
@@ -43,7 +50,7 @@ const char* failure;
 }
 
 void pause(State state) {
-  Fiber& fiber = fibers[place.thread];
+  Fiber& fiber = fibers[running];
   fiber.state = state;
   switch_to(fiber.registers, scheduler);
 }
@@ -71,40 +78,73 @@ void fiber_main() {
 
 int in_turn(int64_t i, int64_t count) { return reversed ? count - 1 - i : i; }
 
+// Lets `count` fibers go on if all of them are at `barrier`.
+bool release(int first, int count, State barrier) {
+  const auto is_there = [&](const Fiber& fiber) { return fiber.state == barrier; };
+  if (!std::all_of(fibers + first, fibers + first + count, is_there)) return false;
+  for (int i = 0; i < count; ++i) fibers[first + i].state = State::kReady;
+  return true;
+}
+
 // Runs one warp as far as it can go alone, so that it is as far ahead of the others as is legal.
-void run_warp(int first, int lanes) {
-  for (;;) {
-    int waiting = 0;
+// Returns whether any lane ran.
+bool run_warp(int first, int lanes) {
+  for (bool ran = false;;) {
+    bool runs = false;
     for (int i = 0; i < lanes && !failure; ++i) {
-      Fiber& fiber = fibers[place.thread = first + in_turn(i, lanes)];
-      if (fiber.state == State::kReady) {
-        fiber.exists ? switch_to(scheduler, fiber.registers) : start(place.thread);
-      }
-      waiting += fiber.state == State::kAtWarpBarrier;
+      Fiber& fiber = fibers[running = first + in_turn(i, lanes)];
+      if (fiber.state == State::kWatching && *fiber.watched != fiber.seen)
+        fiber.state = State::kReady;
+      if (fiber.state != State::kReady) continue;
+      place.thread = running % kBlockThreads, ran = runs = true;
+      fiber.exists ? switch_to(scheduler, fiber.registers) : start(running);
     }
-    if (waiting == 0 || failure) return;
-    if (waiting != kLanes) {
-      failure = "not all lanes of a warp reached an exchange";
-      return;
-    }
-    for (int i = 0; i < lanes; ++i) fibers[first + i].state = State::kReady;
+    if (!runs || failure) return ran;
+    if (lanes == kLanes) release(first, lanes, State::kAtWarpBarrier);
   }
 }
 
-void run_block() {
+void run_block(int first) {
   const int threads = place.threads, warps = (threads + kLanes - 1) / kLanes;
-  for (int i = 0; i < threads; ++i) fibers[i].shares = 0, copies_in_flight[i].clear();
-  while (!failure) {
-    for (int i = 0; i < threads; ++i) fibers[i].state = State::kReady;
+  for (bool runs = true; runs && !failure;) {
+    runs = false;
     for (int i = 0; i < warps; ++i) {
-      const int first = in_turn(i, warps) * kLanes;
-      run_warp(first, std::min(kLanes, threads - first));
+      const int thread = in_turn(i, warps) * kLanes;
+      runs |= run_warp(first + thread, std::min(kLanes, threads - thread));
     }
-    int done = 0;
-    for (int i = 0; i < threads; ++i) done += fibers[i].state == State::kDone;
-    if (done == threads) return;
-    if (done != 0 && !failure) failure = "not all threads of a block reached a barrier";
+    release(first, threads, State::kAtBlockBarrier);
   }
+}
+
+int count_in(State state) {
+  int count = 0;
+  for (int rank = 0; rank < place.cluster; ++rank) {
+    for (int i = 0; i < place.threads; ++i)
+      count += fibers[rank * kBlockThreads + i].state == state;
+  }
+  return count;
+}
+
+void run_cluster(int first_block) {
+  const int all = place.cluster * place.threads;
+  for (int rank = 0; rank < place.cluster; ++rank) {
+    for (int i = rank * kBlockThreads; i < rank * kBlockThreads + place.threads; ++i)
+      fibers[i].state = State::kReady, fibers[i].shares = 0, copies_in_flight[i].clear();
+  }
+  for (;;) {
+    for (int i = 0; i < place.cluster; ++i) {
+      const int rank = in_turn(i, place.cluster);
+      place.block = first_block + rank, place.shared = shared[rank].get();
+      run_block(rank * kBlockThreads);
+    }
+    if (failure || count_in(State::kDone) == all) return;
+    if (count_in(State::kAtClusterBarrier) != all) break;
+    for (int rank = 0; rank < place.cluster; ++rank)
+      release(rank * kBlockThreads, place.threads, State::kAtClusterBarrier);
+  }
+  failure = count_in(State::kWatching)        ? "a wait that would never end"
+            : count_in(State::kAtWarpBarrier) ? "not all lanes of a warp reached an exchange"
+                                              : "not all threads of a block reached a barrier";
 }
 
 }  // namespace
@@ -115,12 +155,27 @@ void fault(const char* what) {
   __builtin_unreachable();
 }
 
-std::vector<Copy>& copies() { return copies_in_flight[place.thread]; }
+std::vector<Copy>& copies() { return copies_in_flight[running]; }
 
 void block_barrier() { pause(State::kAtBlockBarrier); }
+void cluster_barrier() { pause(State::kAtClusterBarrier); }
+
+void await_change(const int& value) {
+  fibers[running].watched = &value, fibers[running].seen = value;
+  pause(State::kWatching);
+}
+
+char* shared_of(int rank) {
+  if (rank < 0 || rank >= place.cluster) fault("an access to a block outside the cluster");
+  const Fiber* first = fibers + rank * kBlockThreads;
+  if (std::all_of(first, first + place.threads,
+                  [](const Fiber& fiber) { return fiber.state == State::kDone; }))
+    fault("an access to a block that has ended");
+  return shared[rank].get();
+}
 
 const void* share_bytes(const void* mine, int bytes) {
-  char* buffer = warp_buffers[place.thread / kLanes][fibers[place.thread].shares++ % 2];
+  char* buffer = warp_buffers[running / kLanes][fibers[running].shares++ % 2];
   std::memcpy(buffer + place.thread % kLanes * bytes, mine, bytes);
   pause(State::kAtWarpBarrier);
   return buffer;
@@ -132,11 +187,14 @@ void run_grid(jax_ops::device::Grid grid, void (*body)(const void*), const void*
   const std::lock_guard lock(one_launch);
   ++*count;
   current_body = body, current_kernel = kernel, failure = nullptr;
-  const auto shared = std::make_unique<char[]>(grid.shared_bytes);
-  for (int64_t i = 0; i < grid.blocks && !failure; ++i) {
-    std::memset(shared.get(), 0xff, grid.shared_bytes);  // NaN in every floating-point type
-    place = {0, grid.threads, in_turn(i, grid.blocks), shared.get()};
-    run_block();
+  place = {0, grid.threads, 0, grid.cluster};
+  for (int i = 0; i < grid.cluster; ++i) shared[i] = std::make_unique<char[]>(grid.shared_bytes);
+  const int64_t clusters = grid.blocks / grid.cluster;
+  for (int64_t i = 0; i < clusters && !failure; ++i) {
+    // NaN in every floating-point type.
+    for (int rank = 0; rank < grid.cluster; ++rank)
+      std::memset(shared[rank].get(), 0xff, grid.shared_bytes);
+    run_cluster(in_turn(i, clusters) * grid.cluster);
   }
   if (!failure) return;
   for (Fiber& fiber : fibers) fiber.exists = false;  // they stopped halfway

@@ -1,4 +1,4 @@
-// Runs a CUDA grid on the host: blocks one after another, and one fiber for each thread.
+// Runs a CUDA grid on the host: clusters one after another, and one fiber for each thread.
 #pragma once
 
 #include <cstdint>
@@ -11,7 +11,7 @@ namespace emulator {
 
 // The thread that is running. One launch runs at a time.
 struct Place {
-  int thread, threads, block;
+  int thread, threads, block, cluster;
   void* shared;
 };
 extern Place place;
@@ -23,6 +23,13 @@ void run_grid(jax_ops::device::Grid grid, void (*body)(const void*), const void*
 [[noreturn]] void fault(const char* what);
 
 void block_barrier();
+void cluster_barrier();
+
+// Lets other threads run until `value` is no longer what it is now.
+void await_change(const int& value);
+
+// That of a block in the running thread's cluster.
+char* shared_of(int rank);
 
 // Publishes up to kMaxLaneBytes, waits for all 32 lanes, and returns theirs, in order.
 inline constexpr int kMaxLaneBytes = 64;
@@ -51,9 +58,16 @@ extern bool reversed;
 // What the plans and launches can tell about the GPU.
 struct Gpu {
   int shared_bytes;  // of a block, at most
-  bool copies_boxes;
+  bool is_hopper;
 };
 extern Gpu gpu;
+
+// Unless `seed` is 0, the ring kernels take all the work that they can, with a random plan of this
+// shape if there is one. If it is negative, they take none.
+struct Steering {
+  int seed, shape;
+};
+inline Steering steering;
 
 int64_t* enrol(const char* mangled_name);
 

@@ -4,21 +4,11 @@
 
 #include <cuda.h>
 
-#include "device/launch.cuh"
-#include "device/matrix.cuh"
+#include "device/hopper.cuh"
 
 namespace jax_ops::device {
 
 using BoxMap = CUtensorMap;
-
-// Whether the current device runs the sm_90a build of `Kernel`, which alone has the functions
-// below. Every other GPU, newer ones too, runs code that was compiled for compute_80.
-template <typename Kernel>
-bool copies_boxes() {
-  cudaFuncAttributes attributes;
-  check(cudaFuncGetAttributes(&attributes, &run<Kernel>), "asking for a kernel's attributes");
-  return attributes.ptxVersion == 90;
-}
 
 inline BoxMap make_map(const Boxes& boxes) {
   static const auto encode = [] {
@@ -45,23 +35,33 @@ inline BoxMap make_map(const Boxes& boxes) {
   return map;
 }
 
-#ifdef __CUDA_ARCH_FEAT_SM90_ALL
-#define JAX_OPS_HOPPER(...) asm volatile(__VA_ARGS__ : "memory")
-#else
-#define JAX_OPS_HOPPER(...) __trap()
-#endif
-
-// Counts the bytes that arrive. It lives in shared memory, and one thread starts all its copies.
+// Counts the threads and the bytes that arrive, round after round. It lives in shared memory.
 class Arrivals {
  public:
-  JAX_OPS_DEVICE void prepare() {
-    JAX_OPS_HOPPER("mbarrier.init.shared::cta.b64 [%0], 1;" ::"r"(shared_address(this)));
+  JAX_OPS_DEVICE void prepare(int threads = 1) {
+    JAX_OPS_HOPPER("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(this)),
+                   "r"(threads));
   }
 
-  // Begins a round, before its copies. A barrier orders threads but not the copy engine: the fence
-  // puts the copies after `prepare`, and after all that the block did before its last barrier.
+  // Whoever waits for the round sees what the thread did before.
+  JAX_OPS_DEVICE void arrive() {
+    JAX_OPS_HOPPER("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(this)));
+  }
+
+  // Before the last thread arrives, these two make the round wait for bytes from the copy engine,
+  // or for each `copy_async` that the thread has started.
+  JAX_OPS_DEVICE void add_bytes(int bytes) {
+    JAX_OPS_HOPPER("mbarrier.expect_tx.shared::cta.b64 [%0], %1;" ::"r"(shared_address(this)),
+                   "r"(bytes));
+  }
+  JAX_OPS_DEVICE void add_copies() {
+    JAX_OPS_HOPPER("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" ::"r"(shared_address(this)));
+  }
+
+  // Adds bytes and arrives. A barrier orders threads but not the copy engine: the fence puts the
+  // copies after `prepare`, and after all that the block did before its last barrier.
   JAX_OPS_DEVICE void expect(int bytes) {
-    JAX_OPS_HOPPER("fence.proxy.async.shared::cta;" ::);
+    fence_engines();
     JAX_OPS_HOPPER(
         "mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(this)),
         "r"(bytes));
@@ -84,7 +84,7 @@ class Arrivals {
         "l"(from), "r"(bytes), "r"(shared_address(this)));
   }
 
-  // Waits for the round that began before the block's last barrier, given its number modulo 2.
+  // Waits for the end of this round or the last, given its number modulo 2. Round -1 has ended.
   JAX_OPS_DEVICE void await(int parity) {
     JAX_OPS_HOPPER(
         "{.reg .pred p; again: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @!p bra "
@@ -95,7 +95,5 @@ class Arrivals {
  private:
   uint64_t state_;
 };
-
-#undef JAX_OPS_HOPPER
 
 }  // namespace jax_ops::device

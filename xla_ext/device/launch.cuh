@@ -33,9 +33,15 @@ void launch(Stream stream, Grid grid, const Kernel& kernel) {
         "raising the shared-memory limit");
   }
   void* arguments[] = {const_cast<Kernel*>(&kernel)};
-  check(cudaLaunchKernel(function, dim3(grid.blocks), dim3(grid.threads), arguments,
-                         grid.shared_bytes, reinterpret_cast<cudaStream_t>(stream)),
-        "the kernel launch");
+  cudaLaunchAttribute cluster{cudaLaunchAttributeClusterDimension};
+  cluster.val.clusterDim = {unsigned(grid.cluster), 1, 1};
+  const cudaLaunchConfig_t config{dim3(grid.blocks),
+                                  dim3(grid.threads),
+                                  size_t(grid.shared_bytes),
+                                  reinterpret_cast<cudaStream_t>(stream),
+                                  &cluster,
+                                  grid.cluster > 1};
+  check(cudaLaunchKernelExC(&config, function, arguments), "the kernel launch");
 }
 
 }  // namespace jax_ops::device

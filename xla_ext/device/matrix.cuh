@@ -10,6 +10,9 @@ JAX_OPS_DEVICE uint32_t shared_address(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
 }
 
+// Orders the accesses of a warp's lanes, as `sync_block` does a block's.
+JAX_OPS_DEVICE void sync_warp() { __syncwarp(); }
+
 // Starts to copy 4 or 16 bytes to shared memory. Writes zeros, and reads nothing, unless `exists`.
 template <int kBytes>
 JAX_OPS_DEVICE void copy_async(void* to, const void* from, bool exists) {
@@ -71,6 +74,19 @@ JAX_OPS_DEVICE uint32_t round_tf32(uint32_t bits) {
   return bits;
 }
 
+// Adds the sums of rows g and g + 8 of a warp's 16-bit tile, as below, to totals 0 and 2.
+template <typename T>
+JAX_OPS_DEVICE void add_rows(float (&totals)[4], const uint32_t (&a)[4]) {
+#define JAX_OPS_ADD(type, ones)                                              \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                 \
+      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %8}, {%0, %1, %2, %3};" \
+      : "+f"(totals[0]), "+f"(totals[1]), "+f"(totals[2]), "+f"(totals[3])   \
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(ones))
+  if constexpr (std::is_same_v<T, f16>) JAX_OPS_ADD("f16", 0x3c003c00);
+  if constexpr (std::is_same_v<T, bf16>) JAX_OPS_ADD("bf16", 0x3f803f80);
+#undef JAX_OPS_ADD
+}
+
 // multiply<T, N, kTransposed>(sums, a, b, lines, step) adds to `sums` a few steps of a x b, each
 // over 32 bytes of reduction index, from `step` on. Four adjacent warps call it together, with one
 // `b`.
@@ -88,10 +104,12 @@ JAX_OPS_DEVICE uint32_t round_tf32(uint32_t bits) {
 #define JAX_OPS_LIST32 JAX_OPS_LIST16 ", %13, %14, %15, %16, %17, %18, %19, %20"
 #define JAX_OPS_LIST48 JAX_OPS_LIST32 ", %21, %22, %23, %24, %25, %26, %27, %28"
 #define JAX_OPS_LIST64 JAX_OPS_LIST48 ", %29, %30, %31, %32, %33, %34, %35, %36"
-#define JAX_OPS_LIST128                                                              \
-  JAX_OPS_LIST64                                                                     \
-  ", %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, %48, %49, %50, %51, %52" \
-  ", %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63, %64, %65, %66, %67, %68"
+#define JAX_OPS_LIST96                                                                           \
+  JAX_OPS_LIST64 ", %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, %48, %49, %50, %51, " \
+                 "%52"
+#define JAX_OPS_LIST128                                                                          \
+  JAX_OPS_LIST96 ", %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63, %64, %65, %66, %67, " \
+                 "%68"
 #define JAX_OPS_FOUR(i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3])
 #define JAX_OPS_EIGHT(i) JAX_OPS_FOUR(i), JAX_OPS_FOUR(i + 4)
 #define JAX_OPS_SUMS8 JAX_OPS_FOUR(0)
@@ -99,8 +117,8 @@ JAX_OPS_DEVICE uint32_t round_tf32(uint32_t bits) {
 #define JAX_OPS_SUMS32 JAX_OPS_SUMS16, JAX_OPS_EIGHT(8)
 #define JAX_OPS_SUMS48 JAX_OPS_SUMS32, JAX_OPS_EIGHT(16)
 #define JAX_OPS_SUMS64 JAX_OPS_SUMS48, JAX_OPS_EIGHT(24)
-#define JAX_OPS_SUMS128 \
-  JAX_OPS_SUMS64, JAX_OPS_EIGHT(32), JAX_OPS_EIGHT(40), JAX_OPS_EIGHT(48), JAX_OPS_EIGHT(56)
+#define JAX_OPS_SUMS96 JAX_OPS_SUMS64, JAX_OPS_EIGHT(32), JAX_OPS_EIGHT(40)
+#define JAX_OPS_SUMS128 JAX_OPS_SUMS96, JAX_OPS_EIGHT(48), JAX_OPS_EIGHT(56)
 // The inputs are listed as outputs, so that their numbers are the same for every N.
 #define JAX_OPS_WGMMA(n, types, options)                                         \
   asm volatile("wgmma.mma_async.sync.aligned.m64n" #n types " {" JAX_OPS_LIST##n \
@@ -120,12 +138,13 @@ JAX_OPS_DEVICE uint32_t round_tf32(uint32_t bits) {
 
 template <typename T, int N, bool kTransposed>
 JAX_OPS_DEVICE void multiply_tile(float (&d)[N / 2], uint32_t (&a)[4], uint64_t b) {
-  static_assert(N == 8 || N == 16 || N == 32 || N == 48 || N == 64 || N == 128);
+  static_assert(N == 8 || N == 16 || N == 32 || N == 48 || N == 64 || N == 96 || N == 128);
   JAX_OPS_WIDTH(8);
   JAX_OPS_WIDTH(16);
   JAX_OPS_WIDTH(32);
   JAX_OPS_WIDTH(48);
   JAX_OPS_WIDTH(64);
+  JAX_OPS_WIDTH(96);
   JAX_OPS_WIDTH(128);
 }
 

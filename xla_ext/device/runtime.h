@@ -19,7 +19,10 @@ struct Grid {
   int64_t blocks;
   int threads;
   int shared_bytes = 0;
+  int cluster = 1;  // adjacent blocks that run together, up to kMaxCluster; only Hopper has more
 };
+
+inline constexpr int kMaxCluster = 8;
 
 // An array of volumes, planes and lines, and the size of the boxes that are copied from its planes.
 struct Boxes {

@@ -2,18 +2,13 @@
 #pragma once
 
 #include <map>
+#include <utility>
 
-#include "device/launch.cuh"
-#include "device/matrix.cuh"
+#include "device/hopper.cuh"
 
 namespace jax_ops::device {
 
 using BoxMap = Boxes;
-
-template <typename Kernel>
-bool copies_boxes() {
-  return emulator::gpu.copies_boxes;
-}
 
 inline BoxMap make_map(const Boxes& boxes) {
   bool valid = reinterpret_cast<uintptr_t>(boxes.data) % kVectorBytes == 0;
@@ -31,16 +26,25 @@ inline BoxMap make_map(const Boxes& boxes) {
 // A destination holds NaN until some thread has waited for its round.
 class Arrivals {
  public:
-  void prepare() {
-    if (!emulator::gpu.copies_boxes) emulator::fault("this GPU has no copy engine");
+  void prepare(int threads = 1) {
+    expect_hopper();
     expect_offset(this, sizeof(uint64_t));
-    owed_ = rounds_ = 0, in_flight().clear();
+    rounds_ = 0, state() = {threads, threads};
   }
 
-  void expect(int bytes) {
-    if (owed_ || !in_flight().empty()) emulator::fault("a round began before the last had ended");
-    owed_ = bytes, ++rounds_;
+  void arrive() {
+    if (state().missing-- == 0) emulator::fault("too many arrivals");
+    settle();
   }
+
+  void add_bytes(int bytes) { state().owed += bytes; }
+
+  void add_copies() {
+    for (const emulator::Copy& copy : std::exchange(emulator::copies(), {}))
+      state().under_way.push_back(copy);
+  }
+
+  void expect(int bytes) { add_bytes(bytes), arrive(); }
 
   void copy_box(void* to, const BoxMap& map, int vector, int line, int plane, int volume) {
     expect_offset(to, map.swizzled ? 8 * kPanelLineBytes : 128);
@@ -64,24 +68,37 @@ class Arrivals {
   }
 
   void await(int parity) {
-    if (owed_ || rounds_ == 0 || (rounds_ - 1) % 2 != parity)
-      emulator::fault("a wait that would never end");
-    for (const emulator::Copy& copy : in_flight()) std::memcpy(copy.to, copy.words, copy.bytes);
-    in_flight().clear();
+    while (rounds_ % 2 == parity) emulator::await_change(rounds_);
+    for (const emulator::Copy& copy : std::exchange(state().ended, {}))
+      std::memcpy(copy.to, copy.words, copy.bytes);
   }
 
  private:
-  std::vector<emulator::Copy>& in_flight() {
-    static std::map<ptrdiff_t, std::vector<emulator::Copy>> all;
-    return all[reinterpret_cast<char*>(this) - shared<char>()];
+  struct State {
+    int threads, missing, owed = 0;
+    std::vector<emulator::Copy> under_way, ended;
+  };
+
+  State& state() {
+    static std::map<std::pair<int, ptrdiff_t>, State> all;
+    return all[{block_index() % emulator::place.cluster,
+                reinterpret_cast<char*>(this) - shared<char>()}];
+  }
+
+  void settle() {
+    State& now = state();
+    if (now.missing || now.owed) return;
+    if (!now.ended.empty()) emulator::fault("a round ended before anyone had waited for the last");
+    now.missing = now.threads, now.ended.swap(now.under_way), ++rounds_;
   }
 
   void start(char* to, const char* from) {
-    in_flight().push_back(begin_copy<kVectorBytes>(to, from, from));
-    owed_ -= kVectorBytes;
+    state().under_way.push_back(begin_copy<kVectorBytes>(to, from, from));
+    state().owed -= kVectorBytes;
+    settle();
   }
 
-  int32_t owed_, rounds_;
+  alignas(8) int rounds_;
 };
 
 }  // namespace jax_ops::device

@@ -22,6 +22,8 @@ void launch(Stream, Grid grid, const Kernel& kernel) {
   if (grid.threads < 1 || grid.threads > Kernel::kThreads || grid.shared_bytes > shared_limit()) {
     throw std::runtime_error("the launch exceeds the kernel's bounds");
   }
+  if (grid.cluster > (emulator::gpu.is_hopper ? kMaxCluster : 1) || grid.blocks % grid.cluster)
+    throw std::runtime_error("this GPU cannot make such clusters");
   emulator::run_grid(
       grid, [](const void* self) { (*static_cast<const Kernel*>(self))(); }, &kernel,
       launch_count<Kernel>);

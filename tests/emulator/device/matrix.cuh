@@ -12,6 +12,8 @@ inline void expect_offset(const void* address, int alignment) {
     emulator::fault("a misaligned tile");
 }
 
+inline void sync_warp() { emulator::share_with_warp(false); }
+
 // The destination holds NaN until the copy has been waited for.
 template <int kBytes>
 emulator::Copy begin_copy(void* to, const void* from, bool exists) {
@@ -68,7 +70,15 @@ float tensor_element(const void* from) {
   return as_float(std::is_same_v<T, bf16> ? bits << 16 : bits & ~0x1fffu);
 }
 
-template <typename T, bool kTransposed>
+template <typename T>
+void add_rows(float (&totals)[4], const uint32_t (&a)[4]) {
+  const auto* lanes = emulator::share_with_warp(std::to_array(a)) + lane_index() / 4 * 4;
+  for (int i = 0; i < 32; ++i) {
+    totals[i / 2 % 2 * 2] += tensor_element<T>(reinterpret_cast<const T*>(&lanes[i / 8]) + i % 8);
+  }
+}
+
+template <typename T, bool kTransposed, auto offset>
 [[gnu::noinline]] void multiply_tile(float* sums, const uint32_t (&a)[4], const char* b, int lines,
                                      int step, int columns) {
   constexpr int kDepth = 32 / sizeof(T);
@@ -81,8 +91,8 @@ template <typename T, bool kTransposed>
     for (int i = 0; i < columns / 4; ++i) {
       const int n = i / 2 * 8 + lane_index() % 4 * 2 + i % 2;
       const float factor =
-          tensor_element<T>(b + (kTransposed ? panel_offset(lines, 16 * step + k, 2 * n)
-                                             : panel_offset(lines, n, 32 * step + byte)));
+          tensor_element<T>(b + (kTransposed ? offset(lines, 16 * step + k, 2 * n)
+                                             : offset(lines, n, 32 * step + byte)));
       sums[i / 2 * 4 + i % 2] += upper * factor;
       sums[i / 2 * 4 + i % 2 + 2] += lower * factor;
     }
@@ -94,8 +104,9 @@ void multiply(float (&sums)[kTiles][N / 2], uint32_t (&a)[kSteps][kTiles][4], co
               int lines, int step) {
   expect_offset(b, 8 * kPanelLineBytes);
   for (int i = 0; i < kSteps * kTiles; ++i) {
-    multiply_tile<T, kTransposed>(sums[i % kTiles], a[i / kTiles][i % kTiles],
-                                  static_cast<const char*>(b), lines, step + i / kTiles, N);
+    multiply_tile<T, kTransposed, panel_offset>(sums[i % kTiles], a[i / kTiles][i % kTiles],
+                                                static_cast<const char*>(b), lines,
+                                                step + i / kTiles, N);
   }
 }
 

@@ -33,19 +33,23 @@ void read_parameters(Product& p, const Groups& groups, const Buffer& weight, con
   p.bias = read_operand("bias", groups, bias, {biases});
 }
 
+Gpu current_gpu() { return {device::shared_limit(), is_hopper()}; }
+
 void run(const Call& call, const ProductRoute& route, const Buffer& workspace) {
   const Product& p = route.product;
   const auto& plan = route.plan;
   if (const auto* small = std::get_if<SmallPlan>(&plan)) return launch(call.stream, *small);
   if (const auto* resident = std::get_if<ResidentPlan>(&plan))
     return launch(call.stream, p, *resident, workspace.data);
+  if (const auto* ring = std::get_if<RingProductPlan>(&plan))
+    return launch(call.stream, p, *ring, workspace.data);
   const auto* tiled = std::get_if<ProductPlan>(&plan);
   tiled ? launch(call.stream, p, *tiled, workspace.data) : launch_general(call.stream, p);
 }
 
 // `p` is the convolution from dx to dy.
 void run_transposed(const Call& call, const Product& p, const Buffer& dx, const Buffer& workspace) {
-  for (const ProductRoute& part : route_transposed(p, workspace.bytes(), device::shared_limit())) {
+  for (const ProductRoute& part : route_transposed(p, workspace.bytes(), current_gpu())) {
     const bool zeros = part.product.taps == 0 && !part.product.bias.data;
     zeros ? device::fill_zero(call.stream, dx.data, dx.bytes()) : run(call, part, workspace);
   }
@@ -75,8 +79,12 @@ void sum_in_parts(const Call& call, Correlation c, int64_t parts, const Buffer& 
 }
 
 void run(const Call& call, const Correlation& c, const Buffer& workspace) {
-  const auto chosen = route(c, max_parts(c, workspace), device::shared_limit()).plan;
+  const auto chosen = route(c, max_parts(c, workspace), current_gpu()).plan;
   if (const auto* small = std::get_if<SmallPlan>(&chosen)) return launch(call.stream, *small);
+  if (const auto* ring = std::get_if<RingCorrelationPlan>(&chosen)) {
+    return sum_in_parts(call, c, ring->parts, workspace,
+                        [&](const Correlation& staged) { launch(call.stream, staged, *ring); });
+  }
   const auto* plan = std::get_if<CorrelationPlan>(&chosen);
   const int64_t parts = plan ? plan->parts : general_parts(c, max_parts(c, workspace));
   sum_in_parts(call, c, parts, workspace, [&](const Correlation& staged) {
@@ -103,7 +111,7 @@ void handle_forward(const Call& call) {
           "there is no activation to have an input");
   p.before = before.data;
   const Buffer& workspace = call.results[2];
-  if (y.elements() != 0) run(call, route(p, workspace.bytes(), device::shared_limit()), workspace);
+  if (y.elements() != 0) run(call, route(p, workspace.bytes(), current_gpu()), workspace);
 }
 
 // (dy, weight, bias?) -> (dx, workspace?). With a bias, this is a transposed convolution.
@@ -149,10 +157,10 @@ void handle_backward(const Call& call) {
     if (dy.elements() != 0 && p.groups != 0) run(call, c, workspace);  // dbias needs no x
     return;
   }
-  const int limit = device::shared_limit();
-  if (const auto small = route_backward(p, c, workspace.bytes(), max_parts(c, workspace), limit))
+  const Gpu gpu = current_gpu();
+  if (const auto small = route_backward(p, c, workspace.bytes(), max_parts(c, workspace), gpu))
     return launch(call.stream, *small);
-  if (const auto fan = plan_fan(c, max_parts(c, workspace), limit)) {
+  if (const auto fan = plan_fan(c, max_parts(c, workspace), gpu.shared_bytes)) {
     return sum_in_parts(call, c, fan->parts, workspace, [&](const Correlation& staged) {
       launch(call.stream, staged, *fan, p.weight, dx.data);
     });

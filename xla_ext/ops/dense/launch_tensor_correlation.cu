@@ -8,7 +8,7 @@ void launch(device::Stream stream, const Correlation& c, const CorrelationPlan& 
     visit_index<std::size(kShapes)>(plan.shape, [&]<typename Index>(Index) {
       using Kernel = TensorCorrelation<T, Index::value>;
       Kernel kernel{c, plan};
-      const bool boxes = device::copies_boxes<Kernel>();
+      const bool boxes = device::runs_on_hopper<Kernel>();
       use_boxes(kernel.plan, kernel.plan.input.boxes, plan.input.segments, boxes, kernel.x_map, c,
                 c.x, c.channels);
       use_boxes(kernel.plan, kernel.plan.dy_boxes, 1, boxes, kernel.dy_map, c, c.dy, c.outs);

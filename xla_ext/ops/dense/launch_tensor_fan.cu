@@ -7,7 +7,7 @@ void launch(device::Stream stream, const Correlation& c, const FanPlan& plan, co
             void* dx) {
   visit_narrow_float(c.type, [&]<typename T>(T) {
     FanBackward<T> kernel{c, plan, weight, static_cast<T*>(dx)};
-    use_boxes(kernel.plan, kernel.plan.dy_boxes, 1, device::copies_boxes<FanBackward<T>>(),
+    use_boxes(kernel.plan, kernel.plan.dy_boxes, 1, device::runs_on_hopper<FanBackward<T>>(),
               kernel.dy_map, c, c.dy, c.outs);
     device::launch(stream, plan.grid, kernel);
   });

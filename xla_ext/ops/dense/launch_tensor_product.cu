@@ -20,7 +20,7 @@ void launch(device::Stream stream, const Product& p, const ProductPlan& plan, vo
     visit_index<std::size(kShapes)>(plan.shape, [&]<typename Index>(Index) {
       using Kernel = TensorProduct<T, Index::value>;
       Kernel kernel{p, plan, static_cast<char*>(workspace)};
-      const bool boxes = device::copies_boxes<Kernel>();
+      const bool boxes = device::runs_on_hopper<Kernel>();
       use_boxes(kernel.plan, kernel.plan.input.boxes, plan.input.segments, boxes, kernel.x_map, p,
                 p.x, p.channels);
       kernel.bulk_weights = boxes && plan.packed_bytes;

@@ -10,7 +10,7 @@ void launch(device::Stream stream, const Product& p, const ResidentPlan& plan, v
       using Kernel = ResidentProduct<T, kResidentColumns[Index::value]>;
       Kernel kernel{p, plan, static_cast<const char*>(workspace)};
       use_boxes(kernel.plan, kernel.plan.input.boxes, plan.input.segments,
-                device::copies_boxes<Kernel>(), kernel.x_map, p, p.x, p.channels);
+                device::runs_on_hopper<Kernel>(), kernel.x_map, p, p.x, p.channels);
       device::launch(stream, plan.grid, kernel);
     };
     p.type == Type::kF16 ? run(f16{}) : run(bf16{});

@@ -12,6 +12,8 @@ namespace jax_ops::dense {
 // A team is four warps, which multiply tiles of 64 rows by 32 bytes of reduction index in a step.
 inline constexpr int kTeamThreads = 4 * kWarp, kMaxTeams = 4, kTileRows = 64, kStepBytes = 32;
 
+inline constexpr int kHopperSharedBytes = 227 * 1024;
+
 struct TeamShape {
   int columns, tiles;
 
@@ -84,6 +86,23 @@ inline constexpr int kColumnTableBytes = 128 * (16 + 4);
 struct ColumnKind {
   int first, end, first_phase;
   SmallDivider inner;
+};
+
+struct Column {
+  int out, phase;
+  bool is_short, exists;
+
+  // Column `index` of the tile that begins at column `first`.
+  JAX_OPS_INLINE Column(const ColumnKind (&kinds)[2], bool channels_last, int first, int index)
+      : is_short(first >= kinds[1].first) {
+    ColumnKind kind = kinds[0];
+    if (is_short) kind = kinds[1];
+    const int column = first + index;
+    const auto [outer, inner] = kind.inner.divide(column - kind.first);
+    out = channels_last ? inner : outer;
+    phase = kind.first_phase + (channels_last ? outer : inner);
+    exists = column < kind.end;
+  }
 };
 
 // Threads store a chunk in lines of 2^bits sums that are adjacent in y: of one row with channels
@@ -195,8 +214,9 @@ double cycles_of(const Product&, const ProductPlan&);
 double cycles_of(const Correlation&, const CorrelationPlan&, int resident_blocks);
 
 // Each is empty where only the general kernel will do.
-std::optional<ProductPlan> plan_product(Product, int64_t workspace_bytes, int shared_bytes);
-std::optional<CorrelationPlan> plan_correlation(Correlation, int64_t max_parts, int shared_bytes);
+std::optional<ProductPlan> plan_product(const Product&, int64_t workspace_bytes, int shared_bytes);
+std::optional<CorrelationPlan> plan_correlation(const Correlation&, int64_t max_parts,
+                                                int shared_bytes);
 
 std::optional<ResidentPlan> plan_resident(const Product&, int64_t workspace_bytes,
                                           int shared_bytes);

@@ -108,11 +108,10 @@ std::optional<CorrelationPlan> fastest(const Correlation& c, int64_t max_parts, 
 
 }  // namespace
 
-std::optional<CorrelationPlan> plan_correlation(Correlation c, int64_t max_parts,
+std::optional<CorrelationPlan> plan_correlation(const Correlation& c, int64_t max_parts,
                                                 int shared_bytes) {
   if (!suits_tensor_cores(c)) return {};
-  c.x.data = c.dy.data = c.sums.of[0].data = c.sums.of[1].data = nullptr;
-  return remembered<fastest>(c, max_parts, shared_bytes);
+  return remembered<fastest>(without_arrays(c), max_parts, shared_bytes);
 }
 
 int64_t general_parts(const Correlation& c, int64_t max_parts) {

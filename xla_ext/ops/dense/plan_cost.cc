@@ -18,6 +18,10 @@ struct Load {
 // No asynchronous copy takes two bytes, so the threads wait for them.
 constexpr double kWaitForHalves = 1100;
 
+// The best of many estimates tends to be a low one. These put those for TF32 and for 16 bits on a
+// level with the ring kernels'.
+constexpr double kScale[] = {1.02, 1.08};
+
 int teams_of(const BlockPlan& plan) { return plan.grid.threads / kTeamThreads; }
 
 double warp_pieces(const CopyPlan& copy) {
@@ -89,10 +93,11 @@ double cycles_of(const Product& p, const ProductPlan& plan) {
   const double packing = plan.packed_bytes ? 5900 + 2.2 / 1024 * plan.packed_bytes : 0,
                gathering = parts > 1 ? 2300 + 5.2 * parts * teams * shape.tiles * shape.columns : 0;
   const int64_t items = int64_t{plan.items} * parts;
-  return 3200 + packing + gathering +
-         overlapped(p, plan, p.count * p.outs * p.phases,
-                    stage * plan.part_stages + storing(p, plan),
-                    ceil_div(items, kNominalMultiprocessors), ceil_div(items, plan.grid.blocks));
+  return kScale[p.element_bytes == 2] *
+         (3200 + packing + gathering +
+          overlapped(p, plan, p.count * p.outs * p.phases,
+                     stage * plan.part_stages + storing(p, plan),
+                     ceil_div(items, kNominalMultiprocessors), ceil_div(items, plan.grid.blocks)));
 }
 
 double cycles_of(const Correlation& c, const CorrelationPlan& plan, int resident_blocks) {
@@ -112,8 +117,9 @@ double cycles_of(const Correlation& c, const CorrelationPlan& plan, int resident
                       2900 * ceil_div(columns, 1 << plan.chunk_bits) +
                       47.0 / 1024 * (input.segments * input.segment_bytes + plan.columns_bytes);
   const double finishing = plan.parts > 1 ? 3300 + 0.003 * plan.parts * c.sums.of[0].count : 0;
-  return 230 + finishing + 5.8 * shared * stores + waves * ends +
-         overlapped(c, plan, c.count * c.outs, stage, shared * stages, waves * stages);
+  return kScale[c.element_bytes == 2] *
+         (230 + finishing + 5.8 * shared * stores + waves * ends +
+          overlapped(c, plan, c.count * c.outs, stage, shared * stages, waves * stages));
 }
 
 }  // namespace jax_ops::dense

@@ -124,17 +124,6 @@ bool plan_weights(ProductPlan& plan, const Product& p, bool packs, int64_t works
   return true;
 }
 
-void plan_columns(ProductPlan& plan, const Product& p) {
-  const int64_t phases[] = {p.phases - p.short_phases, p.short_phases};
-  int first = 0;
-  for (int i = 0; i < 2; ++i) {
-    plan.kinds[i] = {first, int(first + p.outs * phases[i]), int(i * phases[0]),
-                     SmallDivider(p.y.channels_last() ? p.outs : phases[i])};
-    first = round_up(plan.kinds[i].end, kShapes[plan.shape].columns);
-  }
-  plan.column_tiles = SmallDivider(column_tiles_of(p, plan.shape));
-}
-
 // Each kind of column has a multiple of this many phases.
 int64_t common_phases(const Product& p) { return std::gcd(p.phases, p.short_phases); }
 
@@ -201,7 +190,7 @@ std::optional<ProductPlan> plan_choice(const Product& p, Choice choice, int64_t 
   if (p.short_phases && items > plan.grid.blocks) --plan.grid.blocks;
 
   plan.table_offset = plan.grid.shared_bytes, plan.grid.shared_bytes += kColumnTableBytes;
-  plan_columns(plan, p);
+  plan.column_tiles = SmallDivider(plan_columns(plan.kinds, p, kShapes[plan.shape].columns));
   plan.window_tiles = SmallDivider(ceil_div(p.count, plan.advance));
   plan.sets = SmallDivider(p.sets), plan.batch = SmallDivider(p.batch),
   plan.blocks = SmallDivider(plan.grid.blocks);
@@ -247,10 +236,10 @@ std::optional<ProductPlan> fastest(const Product& p, int64_t workspace_bytes, in
 
 }  // namespace
 
-std::optional<ProductPlan> plan_product(Product p, int64_t workspace_bytes, int shared_bytes) {
+std::optional<ProductPlan> plan_product(const Product& p, int64_t workspace_bytes,
+                                        int shared_bytes) {
   if (!suits_tensor_cores(p) || p.at.set > kMaxCount) return {};
-  p.weight.data = p.x.data = p.y.data = p.before = nullptr, p.bias = {}, p.activation = {};
-  return remembered<fastest>(p, workspace_bytes, shared_bytes);
+  return remembered<fastest>(without_arrays(p), workspace_bytes, shared_bytes);
 }
 
 // Room for the weights, or for their transpose, with all the padding that tiles are likely to add.

@@ -10,7 +10,7 @@ namespace {
 constexpr int64_t kVectorCost = 45;
 constexpr int64_t kColumnCost = 10;
 constexpr int64_t kMostCost = 15000000;
-constexpr double kLeastCycles = 4200, kCyclesOfCost = 0.0022;
+constexpr double kLeastCycles = 4800, kCyclesOfCost = 0.0025;
 // Finding a term costs as much as gathering it for this many lines.
 constexpr int64_t kTermLines = 12;
 

@@ -53,7 +53,7 @@ struct Product : Windows {
   Operand weight, bias;
   WeightStrides at;
   int64_t phases, out_stride, out_offset;
-  int64_t short_phases;  // the last so many have no first tap; only TensorProduct takes any
+  int64_t short_phases;  // the last so many have no first tap; not all kernels take any
   Activation activation;
   // If not 0, there is one true out, and `outs` are its taps: its result t is the sum over them of
   // window t + out * fold.

@@ -27,14 +27,14 @@ struct Results {
 
   // Each of the first N threads prepares one column.
   JAX_OPS_DEVICE float fetch_bias(const Corner& at, int first_column) const {
-    const Column mine(p, plan, first_column, device::thread_index());
+    const Column mine(plan.kinds, p.y.channels_last(), first_column, device::thread_index());
     if (!p.bias.data || p.fold || device::thread_index() >= N || !mine.exists) return 0;
     return load_bias<float>(p.bias, at.group, at.set * p.outs + mine.out);
   }
 
   JAX_OPS_DEVICE void prepare(const Corner& at, int first_column, float bias) const {
     if (device::thread_index() >= N) return;
-    const Column mine(p, plan, first_column, device::thread_index());
+    const Column mine(plan.kinds, p.y.channels_last(), first_column, device::thread_index());
     const int64_t position = at.window * p.out_stride + mine.phase + p.out_offset;
     // Only the first and the last window can land outside y.
     const int first = position < 0;

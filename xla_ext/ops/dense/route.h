@@ -4,35 +4,39 @@
 #include <array>
 #include <variant>
 
-#include "ops/dense/plan.h"
+#include "ops/dense/ring_plan.h"
 
 namespace jax_ops::dense {
+
+// What the routes depend on.
+struct Gpu {
+  int shared_bytes;
+  bool is_hopper;
+};
 
 // The kernel that needs no plan.
 struct General {};
 
 struct ProductRoute {
   Product product;
-  std::variant<General, SmallPlan, ResidentPlan, ProductPlan> plan;
+  std::variant<General, SmallPlan, ResidentPlan, ProductPlan, RingProductPlan> plan;
   double cycles;
 };
 
 struct CorrelationRoute {
-  std::variant<General, SmallPlan, CorrelationPlan> plan;
+  std::variant<General, SmallPlan, CorrelationPlan, RingCorrelationPlan> plan;
   double cycles;
 };
 
-ProductRoute route(const Product&, int64_t workspace_bytes, int shared_bytes);
-CorrelationRoute route(const Correlation&, int64_t max_parts, int shared_bytes);
+ProductRoute route(const Product&, int64_t workspace_bytes, Gpu);
+CorrelationRoute route(const Correlation&, int64_t max_parts, Gpu);
 
 // `p` is the convolution from dx to dy. The routes run in turn.
-std::vector<ProductRoute> route_transposed(const Product& p, int64_t workspace_bytes,
-                                           int shared_bytes);
+std::vector<ProductRoute> route_transposed(const Product& p, int64_t workspace_bytes, Gpu);
 
 // One small kernel for both gradients, if that is faster than their own routes.
 std::optional<SmallPlan> route_backward(const Product& p, const Correlation&,
-                                        int64_t workspace_bytes, int64_t max_parts,
-                                        int shared_bytes);
+                                        int64_t workspace_bytes, int64_t max_parts, Gpu);
 
 // What an H100 would take for y, dx and dweight of a layer with one set, and float32 as TF32.
 std::array<double, 3> estimate_microseconds(const Convolution&);

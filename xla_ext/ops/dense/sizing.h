@@ -20,6 +20,29 @@ inline bool suits_tensor_cores(const Windows& w) {
          w.sets * most(w.channels, w.outs) <= kMaxCount;
 }
 
+// What a plan is remembered by.
+inline Product without_arrays(Product p) {
+  p.weight.data = p.x.data = p.y.data = p.before = nullptr, p.bias = {}, p.activation = {};
+  return p;
+}
+
+inline Correlation without_arrays(Correlation c) {
+  c.x.data = c.dy.data = c.sums.of[0].data = c.sums.of[1].data = nullptr;
+  return c;
+}
+
+// Returns how many tiles of `columns` the two kinds take.
+inline int plan_columns(ColumnKind (&kinds)[2], const Product& p, int columns) {
+  const int64_t phases[] = {p.phases - p.short_phases, p.short_phases};
+  int first = 0;
+  for (int i = 0; i < 2; ++i) {
+    kinds[i] = {first, int(first + p.outs * phases[i]), int(i * phases[0]),
+                SmallDivider(p.y.channels_last() ? p.outs : phases[i])};
+    first = round_up(kinds[i].end, columns);
+  }
+  return first / columns;
+}
+
 // The size, a multiple of `unit` and at most `limit`, that cuts `extent` into the fewest even
 // tiles.
 inline int64_t balanced(int64_t extent, int64_t limit, int64_t unit = 1) {

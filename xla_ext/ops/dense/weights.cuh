@@ -5,23 +5,6 @@
 
 namespace jax_ops::dense {
 
-struct Column {
-  int out, phase;
-  bool is_short, exists;
-
-  // Column `index` of the tile that begins at column `first`.
-  JAX_OPS_DEVICE Column(const Product& p, const ProductPlan& plan, int first, int index)
-      : is_short(first >= plan.kinds[1].first) {
-    ColumnKind kind = plan.kinds[0];
-    if (is_short) kind = plan.kinds[1];
-    const int column = first + index;
-    const auto [outer, inner] = kind.inner.divide(column - kind.first);
-    out = p.y.channels_last() ? inner : outer;
-    phase = kind.first_phase + (p.y.channels_last() ? outer : inner);
-    exists = column < kind.end;
-  }
-};
-
 // The weight of a column at a stage's reduction index `term`. One set's weights count in 32 bits.
 struct Weight {
   int index;
@@ -49,7 +32,8 @@ JAX_OPS_DEVICE void copy_weights(const Product& p, const ProductPlan& plan, cons
                                  int first_column, char* to) {
   const T* from = static_cast<const T*>(p.weight.data) + Weight::origin(p, at);
   const auto piece = [&](int column, int term) {
-    const Weight weight(p, plan, at, Column(p, plan, first_column, column), term);
+    const Weight weight(p, plan, at, Column(plan.kinds, p.y.channels_last(), first_column, column),
+                        term);
     return Piece{to + device::panel_offset(N, column, term * sizeof(T)), from + weight.index,
                  weight.exists};
   };
@@ -86,7 +70,7 @@ struct PackWeights {
     const auto [sets_before, column_tile] = plan.column_tiles.divide(column_tiles_before);
     const auto [group, set] = plan.sets.divide(sets_before);
     const Corner at{group, 0, set, channel_tile * plan.channels, tap_tile * plan.taps, 0};
-    const Column mine(p, plan, column_tile * columns.divisor(), column);
+    const Column mine(plan.kinds, p.y.channels_last(), column_tile * columns.divisor(), column);
     float values[kVector];
     JAX_OPS_UNROLL
     for (int e = 0; e < kVector; ++e) {

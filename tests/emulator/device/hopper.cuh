@@ -1,0 +1,77 @@
+// The host twin of xla_ext/device/hopper.cuh.
+#pragma once
+
+#include "device/launch.cuh"
+#include "device/matrix.cuh"
+
+namespace jax_ops::device {
+
+template <typename Kernel>
+bool runs_on_hopper() {
+  return emulator::gpu.is_hopper;
+}
+
+inline constexpr bool kBuildsHopper = true;
+
+inline void expect_hopper() {
+  if (!emulator::gpu.is_hopper) emulator::fault("an instruction that this GPU does not have");
+}
+
+inline void fence_engines() { expect_hopper(); }
+
+template <int>
+void give_registers() {
+  expect_hopper();
+}
+
+template <int>
+void take_registers() {
+  expect_hopper();
+}
+
+template <typename T, bool kTransposed>
+void write_rounded(void* row, const float* pairs) {
+  std::array<uint32_t, 4> words;
+  for (int i = 0; i < 4; ++i) words[i] = round_pair<T>(pairs[2 * i], pairs[2 * i + 1]);
+  const auto* lanes = emulator::share_with_warp(words);
+  const int matrix = lane_index() / 8, own = lane_index() % 8;
+  uint16_t elements[8];
+  for (int i = 0; i < 8; ++i) {
+    const int g = kTransposed ? i : own, column = kTransposed ? own : i;
+    elements[i] = lanes[4 * g + column / 2][matrix] >> column % 2 * 16;
+  }
+  expect_aligned(row, sizeof(elements));
+  std::memcpy(row, elements, sizeof(elements));
+}
+
+constexpr uint32_t strip_offset(uint32_t lines, uint32_t line, uint32_t byte) {
+  return (byte / kVectorBytes * lines + line) * kVectorBytes + byte % kVectorBytes;
+}
+
+template <typename T, int N, bool kTransposed, int kSteps, int kTiles>
+void start_product(float (&sums)[kTiles][N / 2], uint32_t (&a)[kSteps][kTiles][4], const void* b,
+                   int lines, int step) {
+  expect_offset(b, kVectorBytes);
+  for (int i = 0; i < kSteps * kTiles; ++i) {
+    multiply_tile<T, kTransposed, strip_offset>(sums[i % kTiles], a[i / kTiles][i % kTiles],
+                                                static_cast<const char*>(b), lines,
+                                                step + i / kTiles, N);
+  }
+}
+
+template <int kPending, typename Sums>
+void await_products(Sums&) {}
+
+inline void sync_cluster() { emulator::cluster_barrier(); }
+
+// Counted like a kernel, so that a test can see that it was reached.
+struct Exchange;
+inline int64_t* const exchanges = emulator::enrol(typeid(Exchange*).name());
+
+template <typename T>
+T* in_block(int rank, T* own) {
+  *exchanges += emulator::place.cluster > 1;
+  return advanced(own, emulator::shared_of(rank) - shared<char>());
+}
+
+}  // namespace jax_ops::device

@@ -1,0 +1,117 @@
+// What only Hopper has, but for its copy engine and its products.
+// The host twin is tests/emulator/device/hopper.cuh.
+#pragma once
+
+#include "device/launch.cuh"
+#include "device/matrix.cuh"
+
+namespace jax_ops::device {
+
+// Whether the current device runs the sm_90a build of `Kernel`, which alone has the functions here
+// and in boxes.cuh. Every other GPU, newer ones too, runs code that was compiled for compute_80.
+template <typename Kernel>
+bool runs_on_hopper() {
+  cudaFuncAttributes attributes;
+  check(cudaFuncGetAttributes(&attributes, &run<Kernel>), "asking for a kernel's attributes");
+  return attributes.ptxVersion == 90;
+}
+
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+inline constexpr bool kBuildsHopper = true;
+#define JAX_OPS_HOPPER(...) asm volatile(__VA_ARGS__ : "memory")
+#else
+inline constexpr bool kBuildsHopper = false;
+#define JAX_OPS_HOPPER(...) __trap()
+#endif
+
+// The copy engine and the tensor cores then see the shared memory that this thread sees.
+JAX_OPS_DEVICE void fence_engines() { JAX_OPS_HOPPER("fence.proxy.async.shared::cta;" ::); }
+
+// Four adjacent warps give up registers together, or wait until others have and take them.
+template <int kKept>
+JAX_OPS_DEVICE void give_registers() {
+  JAX_OPS_HOPPER("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kKept));
+}
+
+template <int kWanted>
+JAX_OPS_DEVICE void take_registers() {
+  JAX_OPS_HOPPER("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kWanted));
+}
+
+// The inverse of `read_matrices`, for four pairs that it rounds to T. If it were given them
+// rounded, the compiler would round all of a thread's sums ahead of a loop, and run out of
+// registers.
+template <typename T, bool kTransposed>
+JAX_OPS_DEVICE void write_rounded(void* row, const float* pairs) {
+#define JAX_OPS_WRITE(type, option)                                                             \
+  if constexpr (std::is_same_v<T, type>)                                                        \
+  JAX_OPS_HOPPER(                                                                               \
+      "{.reg .b32 a, b, c, d;"                                                                  \
+      "cvt.rn." #type "x2.f32 a, %2, %1; cvt.rn." #type                                         \
+      "x2.f32 b, %4, %3;"                                                                       \
+      "cvt.rn." #type "x2.f32 c, %6, %5; cvt.rn." #type                                         \
+      "x2.f32 d, %8, %7;"                                                                       \
+      "stmatrix.sync.aligned.m8n8.x4" option                                                    \
+      ".shared.b16 [%0], {a, b, c, d};}" ::"r"(shared_address(row)),                            \
+      "f"(pairs[0]), "f"(pairs[1]), "f"(pairs[2]), "f"(pairs[3]), "f"(pairs[4]), "f"(pairs[5]), \
+      "f"(pairs[6]), "f"(pairs[7]))
+  if constexpr (kTransposed) {
+    JAX_OPS_WRITE(f16, ".trans");
+    JAX_OPS_WRITE(bf16, ".trans");
+  } else {
+    JAX_OPS_WRITE(f16, "");
+    JAX_OPS_WRITE(bf16, "");
+  }
+#undef JAX_OPS_WRITE
+}
+
+// Starts a `multiply` whose `b` is strips, which begin `lines` vectors apart and need only a
+// vector's alignment. A strip has a vector of reduction indices for each of the N columns or, if
+// kTransposed, a vector of columns for each reduction index. Until it has been awaited, nothing may
+// change `a` or `b`, and only other products may touch `sums`.
+template <typename T, int N, bool kTransposed, int kSteps, int kTiles>
+JAX_OPS_DEVICE void start_product(float (&sums)[kTiles][N / 2], uint32_t (&a)[kSteps][kTiles][4],
+                                  const void* b, int lines, int step) {
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+  // With no swizzle, a descriptor's distances are to the next reduction indices and the next
+  // columns.
+  const uint32_t origin = (kTransposed ? 8 : lines) << 16 | (shared_address(b) >> 4 & 0x3fff);
+  const uint64_t fixed = uint64_t(kTransposed ? lines : 8) << 32;
+  JAX_OPS_UNROLL
+  for (int i = 0; i < 4 * kTiles * kSteps; ++i)
+    asm volatile("" : "+r"(a[i / 4 / kTiles][i / 4 % kTiles][i % 4]));
+  JAX_OPS_HOPPER("wgmma.fence.sync.aligned;" ::);
+  JAX_OPS_UNROLL
+  for (int i = 0; i < kSteps * kTiles; ++i) {
+    multiply_tile<T, N, kTransposed>(
+        sums[i % kTiles], a[i / kTiles][i % kTiles],
+        fixed | (origin + (step + i / kTiles) * (kTransposed ? 16 : 2 * lines)));
+  }
+#endif
+  JAX_OPS_HOPPER("wgmma.commit_group.sync.aligned;" ::);
+}
+
+// Waits for all but the last kPending.
+template <int kPending, int kTiles, int kSums>
+JAX_OPS_DEVICE void await_products(float (&sums)[kTiles][kSums]) {
+  JAX_OPS_HOPPER("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending));
+  if constexpr (kPending == 0) {
+    JAX_OPS_UNROLL
+    for (int i = 0; i < kTiles * kSums; ++i) asm volatile("" : "+f"(sums[i / kSums][i % kSums]));
+  }
+}
+
+// A barrier for every thread of the grid's cluster.
+JAX_OPS_DEVICE void sync_cluster() {
+  JAX_OPS_HOPPER("barrier.cluster.arrive; barrier.cluster.wait;" ::);
+}
+
+// The same place in the shared memory of the cluster's block `rank`, which must be running while
+// it is used.
+template <typename T>
+JAX_OPS_DEVICE T* in_block(int rank, T* own) {
+  JAX_OPS_HOPPER("mapa.u64 %0, %0, %1;" : "+l"(own) : "r"(rank));
+  return own;
+}
+
+}  // namespace jax_ops::device

@@ -1,0 +1,147 @@
+// The ring kernels, which only Hopper runs. Loader warps fill a ring of stages while teams empty
+// it. They number the windows straight through the batch, so a tile may span several rows.
+#pragma once
+
+#include "ops/dense/plan.h"
+
+namespace jax_ops::dense {
+
+struct RingShape {
+  int columns, tiles;
+
+  constexpr int sums() const { return columns * tiles / 2; }  // of a thread
+  // Its teams take registers from as many teams of loaders.
+  constexpr bool is_wide() const { return sums() > 64; }
+  // Teams of both kinds on a multiprocessor.
+  constexpr int resident() const { return sums() <= 32 ? 6 : 4; }
+};
+
+inline constexpr RingShape kRingShapes[] = {{16, 2}, {32, 1}, {32, 2},  {48, 2}, {64, 1},
+                                            {64, 2}, {96, 2}, {128, 1}, {128, 2}};
+inline constexpr int kMaxRingDepth = 8;
+
+// A loader has this many elements on their way through its registers.
+inline constexpr int kGathered = 32;
+
+// How a stage holds a signal, whichever its order in memory. A *slot* is a position, and a *strip*
+// is one vector of channels for each slot. Slots are sorted by their phase in the stride, and a
+// *line* is a slot of each phase, so adjacent windows begin in adjacent vectors. In each row of the
+// batch, `halo` lines follow that of the last window.
+struct SlotPlan {
+  const void* data;
+  int64_t group_stride;
+  int batch_stride, channel_stride, position_stride;
+  int batch, length, channels, stride, halo;
+  SmallDivider count, row_lines, phases, strips;
+  // A warp's task is 32 slots of `rounds` strips, which are one of `batches`.
+  SmallDivider batches;
+  int rounds, phase_bytes, line_bytes, strip_bytes, bytes;
+  int piece_bytes;  // of an asynchronous copy, or 0 if the elements pass through registers
+  bool channels_last;
+
+  JAX_OPS_INLINE int line_of(int window) const { return window + count.quotient(window) * halo; }
+
+  // From a window's first vector to that of a strip, `distance` positions on.
+  JAX_OPS_INLINE int offset(int distance, int strip) const {
+    const auto [line, phase] = phases.divide(distance);
+    return strip * strip_bytes + phase * phase_bytes + line * line_bytes;
+  }
+};
+
+// What the two kernels share. A *term* is a strip of x at one tap, and a tile of the weights is
+// `taps` taps of x's strips. The teams come first in a block, and the loaders after them.
+struct RingPlan {
+  device::Grid grid;
+  int shape, teams, depth, arrivals_offset;
+  int taps, all_taps, dilation, pad, windows, outs;
+  Type type;
+  SlotPlan x;
+  SmallDivider cluster, column_tiles, tap_tiles, sets;
+  float cycles;  // an estimate
+
+  int rows() const { return teams * kRingShapes[shape].tiles * kTileRows; }
+};
+
+// A warp's sums leave through shared memory in chunks of so many columns.
+inline constexpr int kChunkColumns = 32;
+
+// A staged line has up to 32 elements, and padding that keeps a warp's writes in different banks.
+JAX_OPS_INLINE constexpr int staged_pitch(int element_bytes, bool channels_last) {
+  return 32 * element_bytes + (element_bytes == 4 && channels_last ? 32 : 16);
+}
+
+JAX_OPS_INLINE constexpr int adjacent_outs(int element_bytes, int columns) {
+  return element_bytes == 2 && columns % 32 == 0 ? 8 : 4;
+}
+
+// What the weights of a product look like in a stage: a vector for each column of each term, with
+// strips within taps, and zeros to fill the last step.
+struct RingWeights {
+  Operand source;
+  int origin, set_stride, out_stride, channel_stride, tap_stride;
+  int bytes;  // of a stage
+  SmallDivider terms, taps, quads;
+  ColumnKind kinds[2];
+};
+
+// Two to the `lane_bits` of a warp lie along a staged line, and each stores `bytes`. With channels
+// last, sums need no staging if the columns are shuffled so that a lane has `adjacent` outs.
+struct RingStores {
+  void *y, *before;
+  int64_t group_stride;
+  int batch_stride, channel_stride, position_stride, length, out_stride, out_offset;
+  int bytes, lane_bits, pitch, adjacent;
+  bool channels_last;
+  bool has_even_lines;  // each window has one result for each out, at its own position
+  Operand bias;
+  Activation activation;
+
+  // Where the tensor cores have a column.
+  JAX_OPS_INLINE int place_of(int column) const {
+    if (adjacent == 8) return (column & ~30) | (column & 6) << 2 | (column >> 2 & 6);
+    return adjacent == 4 ? (column & ~14) | (column & 2) << 2 | (column >> 1 & 6) : column;
+  }
+};
+
+// An item is one tile of the result, and clusters take items in turn. If a cluster has several
+// blocks, it takes one item, and each block `part_stages` of its stages.
+//
+// Shared memory holds the ring's x, the weights, each warp's way out, the offset of each term, and
+// the Arrivals.
+struct RingProductPlan : RingPlan {
+  RingWeights weights;
+  RingStores stores;
+  SmallDivider window_tiles;
+  int items, clusters, stages, part_stages;
+  bool resident;     // a block keeps all its weights; otherwise they have a ring too
+  int packed_bytes;  // the weights are first laid out in the workspace, unless 0
+  int weights_offset, stores_offset, warp_bytes, table_offset, table_steps;
+};
+
+// A block sums one tile of the weights' gradient over every `blocks`-th stage of windows. The
+// blocks of a cluster add their sums up, which makes one of the `parts`.
+//
+// Shared memory holds the ring, with x and then dy in each stage, and the Arrivals. In the end the
+// sums take the ring's place, in the weights' order and with the bias's last in each column.
+struct RingCorrelationPlan : RingPlan {
+  SlotPlan dy;
+  reduce::SumPair sums;
+  SmallDivider channel_tiles, tile_taps, groups, slices;
+  int stage_windows, stages, blocks, parts, column_pitch, slice_columns;
+};
+
+// Each is empty if the kernel cannot do it.
+std::optional<RingProductPlan> plan_ring(const Product&, int64_t workspace_bytes, int shared_bytes);
+std::optional<RingCorrelationPlan> plan_ring(const Correlation&, int64_t max_parts,
+                                             int shared_bytes);
+
+double cycles_of(const RingProductPlan&);
+double cycles_of(const RingCorrelationPlan&);
+
+// Whether the current device runs the code that was built for Hopper.
+bool is_hopper();
+
+void launch(device::Stream, const Product&, RingProductPlan, void* workspace);
+void launch(device::Stream, const Correlation&, RingCorrelationPlan);
+
+}  // namespace jax_ops::dense
