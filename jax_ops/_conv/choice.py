@@ -15,6 +15,8 @@ from jax_ops._core.kernel import Shape, Struct
 _FEW_PRODUCTS = 150_000_000
 # Past this dilation, or any in a weight gradient, XLA can be 10 to 100 times slower than a kernel.
 _WIDEST_DILATION = 16
+# XLA is seldom much faster than its estimate, and now and then much slower.
+_XLA_RISK = 1.05
 # What a symbolic size is taken to be.
 _USUAL_BATCH, _USUAL_LENGTH = 16, 4096
 # No GPU holds an array of more elements, and no handler takes a longer step.
@@ -147,6 +149,6 @@ def reason_for_xla(layer: Layer, direction: Direction) -> str | None:
     widest = 1 if direction == Direction.WEIGHT_GRADIENT else _WIDEST_DILATION
     if layer.geometry.dilation > widest or not layer.is_comparable:
         return None
-    if _xla_microseconds(layer, direction) < _kernel_microseconds(layer, direction):
+    if _XLA_RISK * _xla_microseconds(layer, direction) < _kernel_microseconds(layer, direction):
         return "cuDNN is estimated to be faster on this shape"
     return None

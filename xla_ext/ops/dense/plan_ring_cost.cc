@@ -82,8 +82,8 @@ double elements_of(const SlotPlan& slots) {
 
 double cycles_of(const RingProductPlan& plan) {
   constexpr LoaderCosts kLoader{
-      {31, 27, 28, 9.8}, {2.2, 5.8, 2.7, 3.1}, {7.5, 29, 16, 18}, 0.96, 15, 19, 1100, 8.9, 440};
-  constexpr TeamCosts kTeam{17, 15, 150, 0.97, 1.1, 300, 160, 26, 0.28, 120};
+      {31, 29, 25, 11}, {2.1, 5.3, 2.4, 3.4}, {11, 30, 33, 19}, 0.88, 21, 19, 1100, 8.7, 490};
+  constexpr TeamCosts kTeam{19, 15, 170, 0.97, 1, 270, 190, 23, 0.29, 110};
   const RingShape shape = kRingShapes[plan.shape];
   const RingStores& out = plan.stores;
   const ColumnKind* kinds = plan.weights.kinds;
@@ -100,23 +100,23 @@ double cycles_of(const RingProductPlan& plan) {
   const int rounded = (size == 4) * teams * steps * shape.tiles;
   const bool starves = plan.depth == 2 && (!plan.resident || plan.x.piece_bytes);
   const Work stage = loads + products +
-                     Work{.issue = rounded * 1.7,
-                          .shared = streamed * 0.0024,
-                          .tensor = rounded * shape.columns * 0.13,
-                          .traffic = streamed * 0.02,
-                          .team = starves * 180.0};
+                     Work{.issue = rounded * 1.9,
+                          .shared = streamed * 0.0026,
+                          .tensor = rounded * shape.columns * 0.11,
+                          .traffic = streamed * 0.019,
+                          .team = starves * 160.0};
 
   const double columns = all_columns / plan.column_tiles.divisor(), bytes = rows * columns * size;
   const double stores = columns * shape.tiles * 16 * size / out.bytes / kWarp,
                is_staged = !out.adjacent;
-  const double issue = 35.0 + shape.columns * shape.tiles * 4.3 +
+  const double issue = 46.0 + shape.columns * shape.tiles * 4.4 +
                        is_staged * std::ceil(columns / kChunkColumns) * 270.0 +
-                       stores * (out.out_stride == 1 || out.adjacent ? 1.0 : 12.0);
+                       stores * (out.out_stride == 1 || out.adjacent ? 1.3 : 14.0);
   const int first = !out.channels_last,
             short_runs = (out.bytes < kVectorBytes) + first * (shape.tiles == 1);
-  const Work end{.issue = teams * issue + loaders_of(plan) * 180.0,
-                 .shared = is_staged * 4 * teams * stores * 3.4 + bytes * 0.032,
-                 .traffic = bytes * (0.053 * (1 + first * (shorter > 0)) + short_runs * 0.023),
+  const Work end{.issue = teams * issue + loaders_of(plan) * 150.0,
+                 .shared = is_staged * 4 * teams * stores * 3.5 + bytes * 0.027,
+                 .traffic = bytes * (0.06 * (1 + first * (shorter > 0)) + short_runs * 0.027),
                  .team = issue * 2.0};
 
   const double blocks = ceil_div(plan.grid.blocks, kNominalMultiprocessors),
@@ -124,25 +124,25 @@ double cycles_of(const RingProductPlan& plan) {
   const double weights =
       plan.packed_bytes
           ? 3000.0 + plan.packed_bytes * 0.001 +
-                blocks * (plan.resident * vectors * 0.12 + plan.weights.bytes * 0.0025) + first_load
-          : std::ceil(vectors / (3 * teams * kTeamThreads)) * 870.0 +
-                blocks * vectors * 1.3 * std::sqrt(2.0 / size) + first_load * 0.046;
+                blocks * (plan.resident * vectors * 0.14 + plan.weights.bytes * 0.0028) + first_load
+          : std::ceil(vectors / (3 * teams * kTeamThreads)) * 920.0 +
+                blocks * vectors * 1.3 * std::sqrt(2.0 / size) + first_load * 0.05;
   const double sharing =
-      cluster > 1 ? 1900.0 + shape.columns * shape.tiles * (teams * 6.4 + cluster * 2.0) : 0;
+      cluster > 1 ? 1900.0 + shape.columns * shape.tiles * (teams * 7.2 + cluster * 2.0) : 0;
   const double groups = plan.items / (plan.window_tiles.divisor() * plan.column_tiles.divisor());
-  const double memory = groups * (elements_of(plan.x) + 0.14 * plan.windows * all_columns) * size *
-                        0.074 / kNominalMultiprocessors;
+  const double memory = groups * (elements_of(plan.x) + 0.13 * plan.windows * all_columns) * size *
+                        0.075 / kNominalMultiprocessors;
   const double all = cluster > 1 ? ceil_div(plan.grid.blocks, kClustered)
                                  : ceil_div(plan.items, kNominalMultiprocessors);
-  return 4400.0 + weights + blocks * teams * 300.0 + products.team * 0.37 + end.team * 0.4 +
+  return 4500.0 + weights + blocks * teams * 280.0 + products.team * 0.32 + end.team * 0.32 +
          sharing +
          (stage * plan.part_stages + end).cycles(all, ceil_div(plan.items, plan.clusters), memory);
 }
 
 double cycles_of(const RingCorrelationPlan& plan) {
   constexpr LoaderCosts kLoader{
-      {32, 29, 78, 33}, {4.2, 12, 2.5, 12}, {15, 12, 25, 16}, 0.57, 9.6, 12, 620, 8, 190};
-  constexpr TeamCosts kTeam{110, 8.4, 160, 0.3, 0.63, 53, 140, 17, 0.57, 720};
+      {31, 29, 67, 30}, {3.5, 11, 2.8, 10}, {19, 12, 29, 20}, 0.63, 11, 13, 640, 8, 210};
+  constexpr TeamCosts kTeam{110, 8.1, 170, 0.2, 0.57, 46, 110, 15, 0.62, 720};
   const RingShape shape = kRingShapes[plan.shape];
   const int teams = plan.teams, cluster = plan.grid.cluster, warps = plan.grid.threads / kWarp;
   const int steps = ceil_div(least(plan.stage_windows, plan.windows), 16);
@@ -152,9 +152,9 @@ double cycles_of(const RingCorrelationPlan& plan) {
   const Work products = multiplying(kTeam, plan, steps);
   const Work stage =
       x + dy + products +
-      Work{.issue = teams * steps * 23.0,
-           .shared = (plan.dy.piece_bytes > 0) * steps * shape.columns / 16 * 34.0,
-           .team = steps * ceil_div(shape.columns, 64 * teams) * 24.0 + (plan.depth == 2) * 87.0};
+      Work{.issue = teams * steps * 25.0,
+           .shared = (plan.dy.piece_bytes > 0) * steps * shape.columns / 16 * 30.0,
+           .team = steps * ceil_div(shape.columns, 64 * teams) * 34.0 + (plan.depth == 2) * 99.0};
 
   const int64_t blocks =
       ceil_div(plan.grid.blocks, cluster > 2 ? kClustered : kNominalMultiprocessors);
@@ -165,16 +165,16 @@ double cycles_of(const RingCorrelationPlan& plan) {
   const int lines = ceil_div(8 * plan.x.strips.divisor() * plan.taps, kWarp);
   const double turns = plan.slice_columns / 8 * ceil_div(lines, warps * cluster),
                stores = lines * ceil_div(least(shape.columns, plan.outs), 8);
-  const double ends = 1500.0 + first_x * 0.39 + first_dy * 0.19 + products.team * 1.4 +
-                      shape.columns * shape.tiles * 3.1 +
-                      turns * (56.0 + shares * cluster * 330.0) + shares * 1700.0;
+  const double ends = 850.0 + first_x * 0.44 + first_dy * 0.19 + products.team * 1.5 +
+                      shape.columns * shape.tiles * 2.7 +
+                      turns * (54.0 + shares * cluster * 320.0) + shares * 1800.0;
   const double sets = plan.groups.divisor() * plan.sets.divisor(),
                sums = sets * plan.outs * plan.x.channels * plan.all_taps;
   const double memory =
-      sets * (elements_of(plan.x) + elements_of(plan.dy)) * 2 * 0.073 / kNominalMultiprocessors;
-  return 3400.0 + waves * ends +
-         blocks * stores * (53.0 + shares * 25.0 + (plan.taps < plan.all_taps) * 60.0 / cluster) +
-         (plan.parts > 1) * (3400.0 + plan.parts * sums * 0.0031) +
+      sets * (elements_of(plan.x) + elements_of(plan.dy)) * 2 * 0.065 / kNominalMultiprocessors;
+  return 4200.0 + waves * ends +
+         blocks * stores * (58.0 + shares * 23.0 + (plan.taps < plan.all_taps) * 63.0 / cluster) +
+         (plan.parts > 1) * (3400.0 + plan.parts * sums * 0.003) +
          stage.cycles(blocks * own, waves * own, memory);
 }
 

@@ -24,7 +24,7 @@ template <typename T, int N, int kTiles>
 class WarpResults {
   static constexpr int kBytes = sizeof(T), kWindows = 16 * kTiles,
                        kColumns = least(N, kChunkColumns);
-  static constexpr int kNowhere = -(1 << 30);
+  static constexpr int kRounds = ceil_div(N, kWarp), kNowhere = -(1 << 30);
 
   // A result lies at the sum of its window's and its column's offsets, if their positions add up
   // to one in y.
@@ -42,13 +42,13 @@ class WarpResults {
         memory_(device::shared<char>() + plan.stores_offset + ring.warp * plan.warp_bytes) {}
 
   // A lane has every 32nd column, as it was read: to widen it would be to wait for it.
-  using Biases = std::array<uint32_t, ceil_div(N, kWarp)>;
+  using Biases = std::array<uint32_t, kRounds>;
 
   JAX_OPS_DEVICE Biases fetch_biases(int group, int set, int first, bool wanted) const {
     const Operand& bias = out_.bias;
     Biases own{};
     JAX_OPS_UNROLL
-    for (int i = 0; i < int{own.size()}; ++i) {
+    for (int i = 0; i < kRounds; ++i) {
       const Column column = column_of(first, i);
       const int64_t index = group * bias.group_stride + set * plan_.outs + column.out;
       const bool reads = wanted && bias.data && column.exists;
@@ -61,7 +61,7 @@ class WarpResults {
   JAX_OPS_DEVICE void set_columns(int set, int first, const Biases& own) const {
     device::sync_warp();
     JAX_OPS_UNROLL
-    for (int i = 0; i < int{own.size()}; ++i) {
+    for (int i = 0; i < kRounds; ++i) {
       const Column column = column_of(first, i);
       const int index = i * kWarp + lane_;
       if (index >= N) break;
