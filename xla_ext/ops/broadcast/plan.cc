@@ -32,6 +32,12 @@ Plan make_plan(Shape source, Shape target, int element_bytes) {
   plan.layout = Layout::broadcast(from, to);
   plan.words = Shape(to).elements();
 
+  plan.slabs = find_slabs(plan.layout, plan.word_bytes);
+  if (plan.slabs) {
+    plan.grid = {plan.slabs->blocks(), Slabs::kThreads, plan.slabs->shared_bytes};
+    return plan;
+  }
+
   const int per_vector = kVectorBytes / plan.word_bytes;
   const int64_t vectors = ceil_div(plan.words, per_vector);
   const int64_t spare = vectors / (kBusyBlocks * kThreads);

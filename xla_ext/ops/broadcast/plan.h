@@ -1,6 +1,6 @@
 #pragma once
 
-#include "base/layout.h"
+#include "base/slabs.h"
 #include "device/runtime.h"
 
 namespace jax_ops::broadcast {
@@ -16,6 +16,7 @@ struct Plan {
   int64_t words;
   Divider spacing;
   Layout layout;
+  std::optional<Slabs> slabs;  // if so, they replace all that follows word_bytes
 };
 
 Plan make_plan(Shape source, Shape target, int element_bytes);
