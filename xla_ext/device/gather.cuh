@@ -16,7 +16,9 @@ struct Located {
 };
 
 // `count` elements of `data` as broadcast by `layout`, with 1 <= count <= N.
-template <int N, typename T>
+// kEveryPack is for a caller that gathers anew for each pack, and so repays more code for short
+// rows.
+template <int N, bool kEveryPack = false, typename T>
 JAX_OPS_DEVICE Pack<T, N> load_broadcast(const T* data, const Layout& layout, Located first,
                                          int count) {
   using P = Pack<T, N>;
@@ -38,6 +40,21 @@ JAX_OPS_DEVICE Pack<T, N> load_broadcast(const T* data, const Layout& layout, Lo
         .spliced(left, P::load_each(data + (next - left), left, count));
   }
   P pack{};
+  if (kEveryPack && layout.rank() == 2) {
+    // With no division between them, the loads are in flight together.
+    const int size = layout.size(0), step = layout.stride(0),
+              jump = layout.stride(1) - (size - 1) * step;
+    int column = at.column, from = 0;
+    JAX_OPS_UNROLL_BY_4
+    for (int i = 0; i < N; ++i) {
+      Pack<T, 1> one{};
+      one.load_if(i < count, data + offset + from);
+      pack.push(one.bits(0));
+      from += ++column == size ? jump : step;
+      if (column == size) column = 0;
+    }
+    return pack;
+  }
   JAX_OPS_ROLLED
   for (int i = 0; i < N; ++i) {
     pack.push(i < count ? Pack<T, 1>::load(data + offset).bits(0) : 0);

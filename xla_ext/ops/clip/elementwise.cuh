@@ -21,7 +21,7 @@ struct Elementwise {
     const int count = pack_count<kVector>(elements - first);
     if (count == 0) return;
     Value<T> unused[2 * kVector];
-    source.template evaluate<kVector>(source.template load<kVector>(first, count, {}), first, 0,
+    source.template evaluate<kVector>(source.template load<kVector>(first, count), {}, first, 0,
                                       count, unused);
   }
 };

@@ -16,7 +16,7 @@ void launch_backward(device::Stream stream, Type type, int64_t elements, const I
                      const Cotangents& cotangents) {
   visit_float(type, [&]<typename T>(T) {
     device::launch(stream, elementwise_grid(elements * sizeof(T)),
-                   Elementwise<Backward<T>>{elements, {cotangents, inputs}});
+                   Elementwise<Backward<T, false>>{elements, {cotangents, inputs}});
   });
 }
 
@@ -24,7 +24,9 @@ void launch_backward(device::Stream stream, Type type, const reduce::Plan& plan,
                      const Inputs& inputs, const Cotangents& cotangents,
                      const reduce::SumPair& sums) {
   visit_float(type, [&]<typename T>(T) {
-    reduce::launch_sums(stream, plan, Backward<T>{cotangents, inputs}, sums);
+    if (inputs.fixed && inputs.x.whole && !cotangents.dlow && !cotangents.dhigh)
+      return reduce::launch_sums(stream, plan, FixedBackward<T>{cotangents, inputs}, sums);
+    reduce::launch_sums(stream, plan, Backward<T, true>{cotangents, inputs}, sums);
   });
 }
 

@@ -14,7 +14,7 @@ struct Rows {
   static constexpr int kThreads = max_row_threads(Source::kSums),
                        kMinBlocks = Source::kSums == 1 ? 1 : 3;
   static constexpr int kVector = kVectorOf<T>, kSums = Source::kSums;
-  static constexpr int kLoads = kBatch / Source::kStreams;
+  static constexpr int kLoads = Source::kLoads;
 
   SumPair sums;
   Plan plan;
@@ -46,7 +46,7 @@ struct Rows {
     const int64_t start = plan.kept.offset(output), begin = split * plan.terms_per_split;
     const int64_t end = output < plan.outputs ? least(begin + plan.terms_per_split, plan.terms) : 0;
 
-    const auto fixed = source.template load_fixed<kVector, 1>(output < plan.outputs ? start : 0);
+    const auto fixed = source.template load_fixed<1>(output < plan.outputs ? start : 0);
     Acc totals[kSums] = {};
     JAX_OPS_ROLLED
     for (int64_t next = begin + lane; next < end; next += team * kLoads) {
@@ -57,14 +57,14 @@ struct Rows {
         terms[i] = next + i * team < end ? locate(start, next + i * team) : Term{};
         if (terms[i].last == 0) continue;
         const int count = kRagged ? pack_count<kVector>(plan.elements - terms[i].offset) : kVector;
-        loaded[i] = source.template load<kVector>(terms[i].offset, count, fixed);
+        loaded[i] = source.template load<kVector>(terms[i].offset, count);
       }
       JAX_OPS_UNROLL
       for (int i = 0; i < kLoads; ++i) {
         if (terms[i].last == 0) continue;
         const int first = kRagged ? terms[i].first : 0, last = kRagged ? terms[i].last : kVector;
         Acc values[kSums * kVector];
-        source.template evaluate<kVector>(loaded[i], terms[i].offset, first, last, values);
+        source.template evaluate<kVector>(loaded[i], fixed, terms[i].offset, first, last, values);
         JAX_OPS_UNROLL
         for (int e = 0; e < kSums * kVector; ++e) {
           if (first <= e % kVector && e % kVector < last) totals[e / kVector] += values[e];
