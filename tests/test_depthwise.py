@@ -13,7 +13,9 @@ from tests.support import (
     BF16,
     F16,
     F32,
+    F64,
     FLOATS,
+    allowing,
     assert_close,
     cuda_text,
     custom_calls,
@@ -79,6 +81,7 @@ def test_drawn_shapes_of_the_tiled_kernels(stride, length, width, lean, causal, 
         ((1, 2, 40_000, 4), dict(padding=(3, 0))),
         ((700, 2, 9, 3), dict(padding=(1, 1))),
         ((2, 4, 1024, 3), dict(padding=(512, 512), dilation=512)),
+        ((2, 136, 61, 4), dict(padding=(40, 8), dilation=16)),
         ((2, 4, 500, 9), dict(padding=(40, 3), dilation=7)),
         ((1, 2, 9000, 5), dict(padding=(9000, 9000), dilation=4000, stride=2, activation="silu")),
         ((1, 40, 700, 300), dict(padding=(150, 149), stride=2)),
@@ -90,6 +93,34 @@ def test_drawn_shapes_of_the_tiled_kernels(stride, length, width, lean, causal, 
 )
 def test_extremes(shape, options, data_format):
     checks.conv1d(*shape, data_format=data_format, dtype=BF16, **options)
+
+
+@pytest.mark.parametrize("data_format", FORMATS)
+@pytest.mark.parametrize(
+    ("shape", "options"),
+    [
+        ((2, 35, 151, 8), dict(padding=(4, 3))),
+        ((3, 2, 5000, 3), dict(padding=(-2, 700), dilation=400)),
+        ((300, 3, 5, 2), dict(padding=(1, 0))),
+    ],
+)
+def test_a_few_taps_in_float64(shape, options, data_format):
+    checks.conv1d(*shape, data_format=data_format, dtype=F64, **options)
+    checks.conv_transpose1d(*shape, data_format=data_format, dtype=F64)
+
+
+@pytest.mark.parametrize("data_format", FORMATS)
+def test_a_nan_in_float64_meets_no_padding(data_format):
+    inputs, options = family_case(data_format, 1, 1, 61, padding=(1, 1))
+    inputs = [array.astype(F64) for array in inputs]
+    inputs[0][0, 0, 0] = inputs[0][1, -1, -1] = np.nan
+    expected, pull_back = reference.conv1d(*inputs, **options)
+    dy = normal(3, expected.shape, F64)
+    function = functools.partial(jax_ops.conv1d, implementation="cuda", **options)
+    with allowing(F64):
+        _, gradients = value_and_gradients(function, inputs, dy)
+    for gradient, wanted in zip(gradients, pull_back(dy), strict=True):
+        assert_close(gradient, wanted, F64)
 
 
 @pytest.mark.parametrize("activation", ACTIVATIONS, ids=str)

@@ -150,6 +150,11 @@ JAX_OPS_DEVICE void write_if(bool condition, void* to, const uint32_t* words) {
 
 #undef JAX_OPS_IF
 
+// Starts to bring an address to L2. Unlike a load in flight, that takes no register.
+JAX_OPS_DEVICE void prefetch(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
 // A barrier at which the block counts itself, and learns whether it is the last of `blocks`. That
 // one can `read_fresh` whatever the others wrote before theirs.
 JAX_OPS_DEVICE bool arrives_last(int* counter, int blocks) {

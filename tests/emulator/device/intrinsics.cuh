@@ -71,6 +71,9 @@ void write(void* to, const uint32_t* words) {
   std::memcpy(to, words, kBytes);
 }
 
+// It reads, so that AddressSanitizer checks the address.
+inline void prefetch(const void* address) { (void)*static_cast<const volatile char*>(address); }
+
 // Counted like a kernel, so that a test can see that it was reached.
 struct Arrival;
 inline int64_t* const arrivals = emulator::enrol(typeid(Arrival*).name());

@@ -46,7 +46,9 @@ Problem read_problem(const Call& call, const Groups& groups, const Buffer& x, co
 template <typename Use>
 void with_plan(const Problem& problem, Use use) {
   if (const auto causal = plan_causal(problem.conv, problem.request)) return use(*causal);
+  if (const auto rows = plan_short(problem.conv, problem.request)) return use(*rows);
   if (const auto spaced = plan_spaced(problem.conv, problem.request)) return use(*spaced);
+  if (const auto near = plan_near(problem.conv, problem.request)) return use(*near);
   if (const auto walk = plan_walk(problem.conv, problem.request)) return use(*walk);
   const auto slide = plan_slide(problem.conv, problem.request);
   if (!slide || tiled_beats_slide(problem.conv, problem.wanted)) {

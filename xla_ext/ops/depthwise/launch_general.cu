@@ -1,6 +1,7 @@
 #include "device/launch.cuh"
 #include "ops/depthwise/general_backward.cuh"
 #include "ops/depthwise/general_forward.cuh"
+#include "ops/depthwise/general_mirrored.cuh"
 
 namespace jax_ops::depthwise {
 
@@ -13,6 +14,8 @@ void launch_forward(device::Stream stream, const Convolution& conv, const Genera
 
 void launch_backward(device::Stream stream, const Convolution& conv, const GeneralPlan& plan,
                      const Arrays& arrays) {
+  if (plan.mirrored)
+    return device::launch(stream, plan.grid, GeneralMirrored<double>{conv, plan, arrays});
   visit_float(conv.type, [&]<typename T>(T) {
     device::launch(stream, plan.grid, GeneralBackward<T>{conv, plan, arrays});
   });

@@ -3,12 +3,15 @@
 #include <algorithm>
 #include <span>
 
+#include "base/slabs.h"
+
 namespace jax_ops::depthwise {
 namespace {
 
 // A run is about this many widths, of which it reads one again, unless that leaves the GPU idle.
 constexpr int64_t kForwardRunWidths = 6, kWideForwardRunWidths = 8;
 constexpr int64_t kBackwardRunWidths = 64;
+constexpr int64_t kBlockSteps = 64;
 constexpr int64_t kRunSetupSteps = 8;
 constexpr int64_t kWalkLanes = 32;
 // With channels first, the phases of the dilation must fill a sector.
@@ -26,7 +29,15 @@ constexpr int64_t kCausalForwardWarps = 2;
 constexpr int64_t kSpacedForwardVectors = 8;  // of a thread
 constexpr int64_t kSpacedBackwardVectors = 16;
 
+// With more taps, arithmetic hides the loads, and prefetches only add to it.
+constexpr int64_t kPrefetchedWidth = 9;
+
+constexpr int64_t kShortRowBytes = 128;
+constexpr int64_t kShortTileBytes = 12288;  // of one array
+constexpr int64_t kShortBlocks = 2112;
+
 constexpr int64_t kGeneralBlocks = 4096;
+constexpr int64_t kMirroredBlocks = 4 * kNominalMultiprocessors;
 constexpr int64_t kStagedBytes = 36864;
 
 // A part of a parameter gradient covers at least this many positions.
@@ -67,6 +78,7 @@ std::optional<WalkPlan> plan_walk(const Convolution& conv, const Request& reques
   if (farthest > kMaxInt / 2 || conv.channels > kMaxInt) return {};
   const auto shape = std::ranges::find_if(shapes, [&](const WalkShape& s) {
     return s.min_width <= conv.width && conv.width <= s.history + 1 &&
+           ceil_div(conv.out_length, conv.dilation) <= s.max_steps &&
            (conv.channels_last ? conv.channels : 1) % s.channels == 0;
   });
   if (shape == std::end(shapes)) return {};
@@ -74,7 +86,9 @@ std::optional<WalkPlan> plan_walk(const Convolution& conv, const Request& reques
   WalkPlan plan{};
   plan.shape = shape - shapes.begin();
   const int64_t columns = conv.channels / shape->channels;
-  plan.lane_bits = conv.channels_last ? ceil_log2(least(columns, kWalkLanes)) : 0;
+  // A thread stages the bias of one channel.
+  const int64_t most_lanes = least<int64_t>(kWalkLanes, kWalkThreads / shape->channels);
+  plan.lane_bits = conv.channels_last ? ceil_log2(least(columns, most_lanes)) : 0;
   const int64_t lanes = 1 << plan.lane_bits, tiles = ceil_div(columns, lanes);
 
   // Positions are those of a window's last input.
@@ -98,7 +112,12 @@ std::optional<WalkPlan> plan_walk(const Convolution& conv, const Request& reques
 
   const int64_t rows = kWalkThreads / lanes;
   int64_t blocks = ceil_div(plan.items, rows);
-  if (request.backward) blocks = ceil_div(blocks, ceil_div(blocks, request.max_parts));
+  if (request.backward) {
+    // Short runs come several to a thread, or adding up the block's sums would outweigh them.
+    const int64_t waves = conv.groups * tiles * blocks * kWalkThreads / resident;
+    const int64_t each = least(kBlockSteps / plan.run, waves / 2);
+    blocks = ceil_div(blocks, most(ceil_div(blocks, request.max_parts), each));
+  }
 
   plan.parts = blocks;
   plan.channel_tiles = SmallDivider(tiles);
@@ -114,6 +133,29 @@ std::optional<WalkPlan> plan_walk(const Convolution& conv, const Request& reques
   const int floats = most(weights, request.backward ? sums : 0) * shape->channels;
   plan.grid = {conv.groups * blocks * tiles, kWalkThreads, floats * int{sizeof(float)}};
   return plan;
+}
+
+// Shares out each channel's vectors. A thread takes up to about `most_each`, as long as that leaves
+// `waves` times the warps that keep the GPU busy.
+std::optional<SpacedPlan> deal_vectors(const Convolution& conv, const Request& request,
+                                       int64_t most_each, int64_t waves = 2) {
+  const int64_t in_row = (request.backward ? conv.length : conv.out_length) * conv.element_bytes /
+                         kVectorBytes,
+                vectors = conv.batch * in_row;
+  if (vectors > kMaxInt / 2 || conv.channels > kMaxInt) return {};
+  const int64_t channels = conv.groups * conv.channels;
+  const int64_t each = clamped(vectors * channels / (waves * kBusyWarps * kWarp), 1, most_each);
+  const int64_t blocks =
+      clamped(vectors / (each * kSpacedThreads), 1, request.backward ? request.max_parts : kMaxInt);
+  const int64_t per_block = round_up(ceil_div(vectors, blocks), kSpacedThreads),
+                parts = ceil_div(vectors, per_block);
+  return SpacedPlan{{channels * parts, kSpacedThreads},
+                    int(vectors),
+                    int(per_block),
+                    parts,
+                    SmallDivider(in_row),
+                    SmallDivider(conv.channels),
+                    SmallDivider(parts)};
 }
 
 }  // namespace
@@ -220,32 +262,96 @@ std::optional<SpacedPlan> plan_spaced(const Convolution& conv, const Request& re
   for (int64_t distance : {conv.dilation, conv.pad, conv.length, conv.out_length}) {
     if (distance % vector != 0 || std::abs(distance) > kMaxInt / (kSpacedWidth + 2)) return {};
   }
-  const int64_t in_row = (request.backward ? conv.length : conv.out_length) / vector,
-                vectors = conv.batch * in_row;
-  if (vectors > kMaxInt / 2 || conv.channels > kMaxInt) return {};
-  const int64_t channels = conv.groups * conv.channels;
-  const int64_t each = clamped(vectors * channels / (2 * kBusyWarps * kWarp), 1,
-                               request.backward ? kSpacedBackwardVectors : kSpacedForwardVectors);
-  const int64_t blocks =
-      clamped(vectors / (each * kSpacedThreads), 1, request.backward ? request.max_parts : kMaxInt);
-  const int64_t per_block = round_up(ceil_div(vectors, blocks), kSpacedThreads),
-                parts = ceil_div(vectors, per_block);
   constexpr int kSharedBytes = (kSpacedWidth + 1) * kSpacedThreads / kWarp * sizeof(float);
-  return SpacedPlan{{channels * parts, kSpacedThreads, kSharedBytes},
-                    int(vectors),
-                    int(per_block),
-                    parts,
-                    SmallDivider(in_row),
-                    SmallDivider(conv.channels),
-                    SmallDivider(parts)};
+  auto plan = deal_vectors(conv, request,
+                           request.backward ? kSpacedBackwardVectors : kSpacedForwardVectors);
+  if (plan) plan->grid.shared_bytes = kSharedBytes;
+  return plan;
+}
+
+std::optional<NearPlan> plan_near(const Convolution& conv, const Request& request) {
+  if (conv.channels_last || !is_plain(conv) || conv.stride != 1 || conv.element_bytes != 2)
+    return {};
+  if (request.has_state || request.has_taps) return {};
+  if (request.backward && conv.activation.kind != Activation::kNone) return {};
+  if (conv.length != conv.out_length || conv.length % kSpan != 0 || conv.length > kMaxInt)
+    return {};
+  const int64_t farthest = most(conv.pad, conv.reach() - conv.pad);
+  const int* reach = std::ranges::lower_bound(kNearReaches, farthest);
+  if (reach == std::end(kNearReaches)) return {};
+  // With the longer reach, starting and adding up a block's sums is costly enough to want fewer.
+  const auto dealt = !request.backward ? deal_vectors(conv, request, kSpacedForwardVectors)
+                     : reach == kNearReaches
+                         ? deal_vectors(conv, request, kSpacedBackwardVectors)
+                         : deal_vectors(conv, request, 2 * kSpacedBackwardVectors, 1);
+  if (!dealt) return {};
+  NearPlan plan{*dealt,
+                int(reach - kNearReaches),
+                0,
+                conv.width <= kPrefetchedWidth,
+                conv.channels * conv.length,
+                SmallDivider(least<int64_t>(conv.dilation, kMaxInt))};
+  for (int64_t tap = 0; tap < conv.width; ++tap)
+    plan.places |= 1 << (*reach - conv.pad + tap * conv.dilation);
+  plan.grid.threads = least<int64_t>(round_up(plan.vectors, kWarp), kSpacedThreads);
+  if (request.backward)
+    plan.grid.shared_bytes = (2 * *reach + 2) * plan.grid.threads * sizeof(float);
+  return plan;
+}
+
+std::optional<ShortPlan> plan_short(const Convolution& conv, const Request& request) {
+  if (conv.channels_last || !is_plain(conv) || conv.stride != 1 || conv.dilation != 1) return {};
+  if (request.has_state || request.has_taps) return {};
+  if (request.backward && conv.activation.kind != Activation::kNone) return {};
+  if (conv.pad > kShortReach || conv.reach() - conv.pad > kShortReach) return {};
+  const int64_t length = most(conv.length, conv.out_length);
+  if (length * conv.element_bytes > kShortRowBytes) return {};
+  // Rows of such a size begin in too few banks.
+  if (conv.length * conv.element_bytes % (4 * kVectorBytes) == 0) return {};
+  if (conv.batch > kMaxInt / 2 || conv.channels > kMaxInt) return {};
+
+  ShortPlan plan{};
+  const int64_t tiles_across = ceil_div(conv.channels, kShortThreads);
+  const int64_t channels = ceil_div(conv.channels, tiles_across),
+                columns = conv.groups * tiles_across;
+  plan.rows = least(kShortThreads / channels, conv.batch);
+  const int64_t room = span_room(plan.rows * channels * length, conv.element_bytes);
+  const int64_t spans = ceil_div(conv.batch, plan.rows);
+  const auto fits = [&](int count) {
+    return count * kWarp <= kShortThreads && count * (room - kVectorBytes) <= kShortTileBytes &&
+           spans / count * columns >= kShortBlocks;
+  };
+  while (fits(2 << plan.span_bits)) ++plan.span_bits;
+  const int64_t tiles = ceil_div(spans, 1 << plan.span_bits);
+  int64_t blocks = ceil_div(kShortBlocks, columns);
+  if (request.backward) blocks = least(blocks, request.max_parts);
+  plan.parts = ceil_div(tiles, ceil_div(tiles, blocks));
+  plan.room = room / conv.element_bytes;
+  plan.places = ((1 << conv.width) - 1) << (kShortReach - conv.pad);
+  plan.channels = SmallDivider(channels);
+  plan.channel_tiles = SmallDivider(tiles_across);
+  plan.blocks_per_tile = SmallDivider(plan.parts);
+  constexpr int64_t kTotalsBytes = (2 * kShortReach + 2) * kShortThreads * sizeof(float);
+  const int64_t buffer = room << plan.span_bits;
+  plan.grid = {columns * plan.parts, kShortThreads,
+               int(request.backward ? most(3 * buffer, kTotalsBytes) : 2 * buffer)};
+  return plan;
 }
 
 GeneralPlan plan_general(const Convolution& conv, const Request& request) {
   GeneralPlan plan{};
+  // The bias's gradient takes each dy from the thread that has x at the same position.
+  plan.mirrored = request.backward && conv.type == Type::kF64 && conv.stride == 1 &&
+                  conv.channels == conv.out_channels && conv.width <= kSummedTaps &&
+                  conv.out_length <= conv.length && conv.activation.kind == Activation::kNone &&
+                  !request.has_state && !request.has_taps;
+  const bool stages = request.backward && !plan.mirrored;
   // Backward tiles the inputs, and takes in the padding where windows begin or the state lies.
-  plan.origin = request.backward ? least<int64_t>(-conv.pad, 0) : 0;
+  plan.origin = stages ? least<int64_t>(-conv.pad, 0) : 0;
   const int64_t last_window = (conv.out_length - 1) * conv.stride - conv.pad;
-  const int64_t end = request.backward ? most(conv.length, last_window + 1) : conv.out_length;
+  const int64_t end = stages             ? most(conv.length, last_window + 1)
+                      : request.backward ? conv.length
+                                         : conv.out_length;
   const int64_t extent = most<int64_t>(end - plan.origin, 1);
   const int64_t channels = request.backward ? conv.channels : conv.out_channels;
 
@@ -267,12 +373,16 @@ GeneralPlan plan_general(const Convolution& conv, const Request& request) {
 
   int values = 0;
   if (request.backward) {
-    const int64_t wanted = ceil_div(kGeneralBlocks, conv.groups * channel_tiles);
+    const int64_t wanted =
+        ceil_div(stages ? kGeneralBlocks : kMirroredBlocks, conv.groups * channel_tiles);
     plan.parts = clamped(plan.items, 1, least(wanted, request.max_parts));
+    values = (kSummedTaps + 1) * kGeneralThreads;
+  }
+  if (stages) {
     const int64_t room = kStagedBytes / accumulator_bytes(conv.type) / tile_channels;
     plan.staged_taps = least((room - tile) / conv.dilation + 1, conv.width);
     plan.staged_length = ceil_div(tile + (plan.staged_taps - 1) * conv.dilation, conv.stride);
-    values = (plan.staged_length | 1) * tile_channels + (kSummedTaps + 1) * kGeneralThreads;
+    values += (plan.staged_length | 1) * tile_channels;
   }
   require(channel_tiles <= kMaxInt && plan.parts <= kMaxInt, "the convolution is too large");
   plan.channel_tiles = SmallDivider(channel_tiles);

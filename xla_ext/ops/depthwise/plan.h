@@ -1,6 +1,8 @@
-// Six families of kernel serve the depthwise convolution, and the first that fits is taken:
+// Eight families of kernel serve the depthwise convolution, and the first that fits is taken:
 // - causal: channels first, with a few taps that all lie behind their output.
+// - short: channels first, with rows so short that a thread takes whole ones.
 // - spaced: channels first, dilated by whole vectors. A thread loads a vector for each tap.
+// - near: channels first, 16-bit rows of whole vectors. A thread loads all of its own window.
 // - walk: channels last, or widely dilated. A thread keeps a few channels' windows in registers.
 // - slide: channels first. The lanes of a warp hold adjacent pieces of one channel.
 // - tiled (tiled_plan.h): strides, multipliers and many taps, through shared memory.
@@ -42,17 +44,18 @@ struct WalkShape {
   int min_width, history;  // serves widths up to history + 1
   int channels, steps;     // a thread's tile
   int min_blocks;
+  int max_steps = INT32_MAX;  // in one phase of a row
 };
 
 // The first that fits is taken.
-inline constexpr WalkShape kWalkForward[] = {{1, 3, 4, 8, 4},   {1, 8, 2, 8, 4},
-                                             {1, 8, 1, 8, 6},   {10, 16, 2, 8, 3},
-                                             {18, 32, 2, 8, 2}, {10, 32, 1, 16, 3}};
+inline constexpr WalkShape kWalkForward[] = {
+    {1, 3, 8, 4, 3, 4}, {1, 3, 4, 8, 4},   {1, 8, 2, 8, 4},   {1, 8, 1, 8, 6},
+    {10, 16, 2, 8, 3},  {18, 32, 2, 8, 2}, {10, 32, 1, 16, 3}};
 inline constexpr WalkShape kWalkBackward[] = {
     {1, 3, 2, 8, 4}, {1, 8, 2, 8, 3}, {1, 8, 1, 8, 4}, {10, 16, 1, 8, 3}, {18, 32, 1, 8, 2}};
 
 inline constexpr WalkShape kWalkMirrored[] = {
-    {5, 8, 2, 8, 3}, {10, 16, 2, 8, 2}, {18, 32, 1, 16, 2}};
+    {1, 3, 4, 4, 4, 16}, {5, 8, 2, 8, 3}, {10, 16, 2, 8, 2}, {18, 32, 1, 16, 2}};
 
 // An item is `run` steps of one dilation phase of one batch row. Each row of a block takes its own.
 struct WalkPlan {
@@ -143,6 +146,40 @@ struct SpacedPlan {
 
 std::optional<SpacedPlan> plan_spaced(const Convolution& conv, const Request& request);
 
+// ---- near
+
+// How far taps may lie from their output. The first that fits is taken.
+inline constexpr int kNearReaches[] = {4, 8};
+
+struct NearPlan : SpacedPlan {
+  int shape;
+  uint32_t places;  // a bit for each that has a tap
+  bool prefetches;
+  int64_t row_pitch;
+  SmallDivider dilation;
+};
+
+std::optional<NearPlan> plan_near(const Convolution& conv, const Request& request);
+
+// ---- short
+
+inline constexpr int kShortThreads = 128;
+inline constexpr int kShortReach = 4;  // how far taps may lie from their output
+
+// A span gives each thread a row: it is some channels of one batch row, or all of several. A tile
+// is 2^span_bits spans, and a block takes every `parts`th tile of its channels.
+struct ShortPlan {
+  device::Grid grid;
+  int64_t parts;
+  int rows;  // of the batch, in a span
+  int span_bits;
+  int room;         // elements of shared memory for a span
+  uint32_t places;  // a bit for each that has a tap
+  SmallDivider channels, channel_tiles, blocks_per_tile;
+};
+
+std::optional<ShortPlan> plan_short(const Convolution& conv, const Request& request);
+
 // ---- general
 
 inline constexpr int kGeneralThreads = 256;
@@ -153,6 +190,7 @@ inline constexpr int kSummedTaps = 8;        // reduced between two barriers
 struct GeneralPlan {
   device::Grid grid;
   int channel_bits, position_bits;
+  bool mirrored;   // backward: nothing is staged, and the sums stay in registers
   int64_t origin;  // backward: the first input position, padding included
   int64_t items, parts;
   Divider position_tiles, multiplier, stride;
@@ -181,6 +219,10 @@ void launch_forward(device::Stream, const Convolution&, const SpacedPlan&, const
 void launch_backward(device::Stream, const Convolution&, const SpacedPlan&, const Arrays&);
 void launch_forward(device::Stream, const Convolution&, const CausalPlan&, const Arrays&);
 void launch_backward(device::Stream, const Convolution&, const CausalPlan&, const Arrays&);
+void launch_forward(device::Stream, const Convolution&, const ShortPlan&, const Arrays&);
+void launch_backward(device::Stream, const Convolution&, const ShortPlan&, const Arrays&);
+void launch_forward(device::Stream, const Convolution&, const NearPlan&, const Arrays&);
+void launch_backward(device::Stream, const Convolution&, const NearPlan&, const Arrays&);
 void launch_step(device::Stream, const Convolution&, const Arrays&, void* next_state);
 
 }  // namespace jax_ops::depthwise

@@ -46,6 +46,13 @@ struct Path {
     });
   }
 
+  // Lanes with adjacent channels share sectors, so each asks for just one of the N steps.
+  template <int N>
+  JAX_OPS_DEVICE void prefetch(int first) const {
+    const int step = first + device::thread_index() % N;
+    if (covers(step, 1)) device::prefetch(device::advanced(origin, step * step_bytes));
+  }
+
   template <int N>
   JAX_OPS_DEVICE void store(int first, const float* values) const {
     each<N>(first, [&](int i, auto exists, T* to) {
@@ -111,9 +118,13 @@ class Walker {
     if (me < count) staged[width * pitch + me] = offset;
     device::sync_block();
     const auto unstage = [&](int r, float* to) {
-      const auto pack = Pack<float, V>::load_shared(staged + r * pitch + lane * V);
+      constexpr int kPiece = least(V, kVectorOf<float>);
       JAX_OPS_UNROLL
-      for (int v = 0; v < V; ++v) to[v] = pack[v];
+      for (int first = 0; first < V; first += kPiece) {
+        const auto pack = Pack<float, kPiece>::load_shared(staged + r * pitch + lane * V + first);
+        JAX_OPS_UNROLL
+        for (int v = 0; v < kPiece; ++v) to[first + v] = pack[v];
+      }
     };
     JAX_OPS_UNROLL
     for (int r = 0; r <= H; ++r) unstage(least(r, width), weights[r]);

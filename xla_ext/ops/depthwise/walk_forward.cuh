@@ -38,6 +38,8 @@ struct WalkForward {
     for (int step = 0; step < item.steps; step += U) {
       walker.unpack(next, walker.window + H * V);
       if (step + U < item.steps) x.load(step + U, next);
+      // A long window leaves registers for too few loads in flight.
+      if (H >= 8) x.template prefetch<U>(step + 2 * U);
       Pack<uint8_t, U> counts{};
       const bool masked = arrays.taps.data && walker.count_taps(item, y, step, counts);
       float sums[U * V];

@@ -11,7 +11,11 @@ template <typename T, int kShape>
 struct WalkMirrored {
   static constexpr int H = kWalkMirrored[kShape].history, V = kWalkMirrored[kShape].channels;
   static constexpr int U = kWalkMirrored[kShape].steps, kMinWidth = kWalkMirrored[kShape].min_width;
-  static constexpr int kThreads = kWalkThreads, kMinBlocks = kWalkMirrored[kShape].min_blocks;
+  static constexpr int kThreads = kWalkThreads;
+  static constexpr int kMinBlocks =
+      kWalkMirrored[kShape].min_blocks - (V * sizeof(T) == kVectorBytes);
+  // Fewer taps serve only short walks, and more leave no time for the extra instructions.
+  static constexpr bool kPrefetches = H == 8;
   using Thread = Walker<T, kMinWidth, H, V, U>;
 
   Convolution conv;
@@ -42,6 +46,10 @@ struct WalkMirrored {
       if (step + U < item.steps) {
         dy.load(step + U, next_dy);
         x.load(step + U, next_x);
+      }
+      if (kPrefetches) {
+        dy.template prefetch<U>(step + 2 * U);
+        x.template prefetch<U>(step + 2 * U);
       }
       JAX_OPS_UNROLL
       for (int i = 0; i < U * V; ++i) totals.bias[i % V] += walker.window[H * V + i];
