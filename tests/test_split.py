@@ -48,6 +48,8 @@ def test_types_that_are_only_moved(dtype, implementation):
         ((50_001,), [7, -1, 20_000], 0, F32),
         ((3, 8401), [4] * 2100 + [1], 1, F32),
         ((5000,), 500, 0, F32),
+        ((19, 4001), [1, 1500, 17, -1, 3], 1, np.dtype(np.uint8)),
+        ((19, 3003), 3, 1, BF16),
         ((0, 40), 40, 1, F32),
         ((4, 0), 2, 1, F32),
     ],
@@ -57,7 +59,11 @@ def test_many_narrow_and_uneven_parts(shape, sections, axis, dtype, implementati
     checks.split(shape, sections, axis, dtype, implementation)
 
 
-@pytest.mark.parametrize("width", [3, 4])
+def test_an_array_that_gets_larger_tiles():
+    checks.split((25_001, 90), 6, 1, np.dtype(np.float64))
+
+
+@pytest.mark.parametrize("width", [3, 4, 301])
 def test_parts_with_no_cotangent(width, implementation):
     x = integers(0, (5, 40 * width))
     gradient = jax.grad(

@@ -8,7 +8,11 @@ namespace {
 constexpr int64_t kWideLanes = 256;
 constexpr int64_t kNarrowLanes = 16;
 constexpr int64_t kTileBytes = 16384;
+// A larger tile spends less on finding its parts, if there are still enough to fill the GPU.
+constexpr int64_t kLargeTileBytes = 32768, kBusyBlocks = 4 * kNominalMultiprocessors;
 constexpr int64_t kTileRowBytes = 256;
+// Parts of this mean width keep a warp busy, and need no shared memory.
+constexpr int64_t kShiftedPartBytes = 512;
 
 // Narrow parts get a taller tile, since only their next rows are adjacent in memory.
 void tile_direct(Plan& plan, int64_t usual_width) {
@@ -19,12 +23,24 @@ void tile_direct(Plan& plan, int64_t usual_width) {
 }
 
 void tile_staged(Plan& plan, int64_t usual_width) {
-  const int64_t words = kTileBytes / plan.word_bytes;
+  const bool large = plan.rows * plan.width * plan.word_bytes >= kBusyBlocks * kLargeTileBytes;
+  const int64_t words = (large ? kLargeTileBytes : kTileBytes) / plan.word_bytes;
   const int64_t across = most(least(4 * usual_width, words), kTileRowBytes / plan.word_bytes);
   plan.tile_columns = ceil_div(plan.width, ceil_div(plan.width, most(across, words / plan.rows)));
   plan.tile_rows = least(words / plan.tile_columns, plan.rows);
+  // Each part's share of a tile then begins and ends with a vector.
+  const int vector = kVectorBytes / plan.word_bytes;
+  if (plan.tile_rows >= 3 * vector && plan.tile_rows < plan.rows)
+    plan.tile_rows -= plan.tile_rows % vector;
   plan.tile_pitch = plan.tile_columns | 1;  // odd, so that a column spreads over the banks
   plan.grid.shared_bytes = plan.tile_rows * plan.tile_pitch * plan.word_bytes;
+}
+
+void tile_shifted(Plan& plan) {
+  const int64_t words = kShiftedVectors * kWarp * kVectorBytes / plan.word_bytes;
+  plan.tile_columns = ceil_div(plan.width, ceil_div(plan.width, words));
+  plan.pieces = Divider(ceil_div(plan.width, plan.tile_columns));
+  plan.grid.blocks = ceil_div(plan.rows * plan.pieces.divisor(), kThreads / kWarp);
 }
 
 }  // namespace
@@ -46,11 +62,18 @@ Plan make_plan(char* whole, int64_t rows, int64_t row_bytes, std::span<const Par
   plan.pitch = row_bytes / word;
   plan.width = bytes / word;
   plan.part_width = Divider(parts[0].row_bytes / word);
+  plan.grid.threads = kThreads;
+  plan.variant = word == kVectorBytes                             ? Variant::kDirect
+                 : bytes / std::ssize(parts) >= kShiftedPartBytes ? Variant::kShifted
+                                                                  : Variant::kStaged;
+  if (plan.variant == Variant::kShifted) {
+    tile_shifted(plan);
+    return plan;
+  }
   (word == kVectorBytes ? tile_direct : tile_staged)(plan, plan.width / parts.size());
   const int64_t column_tiles = ceil_div(plan.width, plan.tile_columns);
   plan.column_tiles = SmallDivider(least<int64_t>(column_tiles, INT32_MAX));
   plan.grid.blocks = column_tiles * ceil_div(rows, plan.tile_rows);
-  plan.grid.threads = kThreads;
   return plan;
 }
 

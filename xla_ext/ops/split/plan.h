@@ -10,10 +10,13 @@ namespace jax_ops::split {
 
 inline constexpr int kThreads = 256;
 inline constexpr int kRowsPerThread = 4;
+inline constexpr int kShiftedVectors = 4;  // of a thread
 
 // A launch carries its table of parts by value, in at most 32,764 bytes of kernel parameters.
 // The small table keeps ordinary launches cheap.
 inline constexpr int kFewParts = 64, kManyParts = 2048;
+
+enum class Variant { kDirect, kShifted, kStaged };
 
 enum class Direction { kSplit, kJoin };
 
@@ -26,13 +29,15 @@ struct Part {
 // One launch: some adjacent, non-empty parts. Widths are in words.
 struct Plan {
   device::Grid grid;
-  int word_bytes;  // the widest that divides every part's rows; 16 picks the direct kernel
+  Variant variant;
+  int word_bytes;  // the widest that divides every part's rows
   char* whole;     // at the first part's column
   int64_t rows, pitch, width;
   bool even;
   Divider part_width;  // if even
   int tile_rows, tile_columns;
   SmallDivider column_tiles;
+  Divider pieces;  // shifted only: the tiles of a row, which may number over 2^31
   int tile_pitch;  // in shared memory
 };
 

@@ -4,8 +4,8 @@
 
 namespace jax_ops::split {
 
-// For narrow and unaligned parts. A tile passes through shared memory word by word, so that both
-// sides of the copy can use aligned vectors in global memory.
+// For narrow parts that are not whole vectors. A tile passes through shared memory word by word, so
+// that both sides of the copy can use aligned vectors in global memory.
 template <typename Word, int kCapacity>
 struct Staged {
   static constexpr int kThreads = split::kThreads, kMinBlocks = 6;
@@ -48,17 +48,20 @@ struct Staged {
       Word* cell = piece.tile + row * plan.tile_pitch + column;
       Vector vector{};
       if (kIntoTile && run) vector = Vector::load(run + at, first, last);
-      JAX_OPS_UNROLL
-      for (int e = 0; e < kVector; ++e) {
-        if (e < first || e >= last) continue;
-        if constexpr (kIntoTile) {
-          *cell = static_cast<Word>(vector.bits(e));
-        } else {
-          vector.set_bits(e, *cell);
+      const auto each = [&]<bool kWhole>(std::bool_constant<kWhole>) {
+        JAX_OPS_UNROLL
+        for (int e = 0; e < kVector; ++e) {
+          if (!kWhole && (e < first || e >= last)) continue;
+          if constexpr (kIntoTile) {
+            *cell = static_cast<Word>(vector.bits(e));
+          } else {
+            vector.set_bits(e, *cell);
+          }
+          ++cell;
+          if (++column == piece.width) column = 0, cell += plan.tile_pitch - piece.width;
         }
-        ++cell;
-        if (++column == piece.width) column = 0, cell += plan.tile_pitch - piece.width;
-      }
+      };
+      first == 0 && last >= kVector ? each(std::true_type{}) : each(std::false_type{});
       if constexpr (!kIntoTile) vector.store(run + at, first, last);
     }
   }
