@@ -11,7 +11,7 @@ from jax_ops._core import dispatch
 from jax_ops._random import stream
 from jax_ops._random.uniform import Uniform
 from tests import checks, reference
-from tests.support import BF16, F16, F32, FLOATS, allowing, custom_calls, wide
+from tests.support import BF16, F16, F32, F64, FLOATS, allowing, custom_calls, wide
 
 KEY = jax.random.key(0)
 SHAPES = (
@@ -85,6 +85,11 @@ def test_dropout_on_drawn_shapes(shape, rate, types, shared, traced, implementat
 def test_every_tail_length_and_threads_with_several_chunks(length):
     checks.uniform((length,), BF16)
     checks.dropout((length,), dtype=F16)
+
+
+@pytest.mark.parametrize("residual_dtype", [None, F64])
+def test_warps_that_interleave_their_chunks_of_doubles(residual_dtype):
+    checks.dropout((5003,), dtype=F64, residual_dtype=residual_dtype)
 
 
 @pytest.mark.parametrize(

@@ -13,12 +13,35 @@ template <typename In, typename Out>
 struct Dropout {
   static constexpr int kThreads = random::kThreads;
   static constexpr int kMinBlocks = sizeof(Out) == 8 ? 2 : sizeof(In) + sizeof(Out) > 4 ? 3 : 4;
-  static constexpr int N = kDropoutChunkElements;
+  static constexpr int N = kDropoutChunkElements, kChunks = dropout_chunks(sizeof(In));
   using V = Value<In>;
 
   Plan plan;
   DropoutArrays arrays;
   Draws draws;
+
+  // A chunk of doubles spans so many sectors that its own thread cannot move it at full speed. The
+  // lanes of a warp then take adjacent vectors of its chunks, and fetch the draws for those.
+  static constexpr bool kInterleaves = sizeof(In) == 8;
+  static constexpr int kPair = 2;
+
+  // Where a lane's vector `i` lies, from the start of its own chunk.
+  static JAX_OPS_DEVICE int interleaved(int i) {
+    return (i * kWarp - device::thread_index() % kWarp * (N / kPair - 1)) * kPair;
+  }
+
+  static JAX_OPS_DEVICE Pack<uint16_t, N> interleave(const Pack<uint16_t, N>& own) {
+    const int lane = device::thread_index() % kWarp;
+    Pack<uint16_t, N> theirs{};
+    JAX_OPS_UNROLL
+    for (int i = 0; i < own.kWords * own.kWords; ++i) {
+      const int vector = i / own.kWords, word = i % own.kWords;
+      const uint32_t pair =
+          device::from_lane(own.words[word], (vector * kWarp + lane) / own.kWords);
+      if (lane % own.kWords == word) theirs.words[vector] = pair;
+    }
+    return theirs;
+  }
 
   // kFull is for a thread whose chunks are all whole and aligned, and needs none of the tests.
   template <bool kFull>
@@ -30,22 +53,35 @@ struct Dropout {
                                : 0;
     };
     const auto load = [&]<typename T>(const T* from, int c) {
+      if constexpr (kFull && kInterleaves) {
+        Pack<T, N> chunk;
+        JAX_OPS_UNROLL
+        for (int i = 0; i < N / kPair; ++i)
+          device::read<kVectorBytes>(from + c * step + interleaved(i), chunk.words + 4 * i);
+        return chunk;
+      }
       return kFull ? Pack<T, N>::load(from + c * step) : load_chunk<N>(from + c * step, count(c));
     };
     const auto store = [&]<typename T>(T* to, int c, const Pack<T, N>& chunk) {
       to += share.group * plan.elements + share.first + c * step;
-      kFull ? chunk.store(to) : store_chunk(to, count(c), chunk);
+      if constexpr (kFull && sizeof(T) == 8) {
+        JAX_OPS_UNROLL
+        for (int i = 0; i < N / kPair; ++i)
+          device::write<kVectorBytes>(to + interleaved(i), chunk.words + 4 * i);
+      } else {
+        kFull ? chunk.store(to) : store_chunk(to, count(c), chunk);
+      }
     };
 
-    Pack<In, N> inputs[kDropoutChunks];
-    Pack<Out, N> residuals[kDropoutChunks] = {};
+    Pack<In, N> inputs[kChunks];
+    Pack<Out, N> residuals[kChunks] = {};
     JAX_OPS_UNROLL
-    for (int c = 0; c < kDropoutChunks; ++c) {
+    for (int c = 0; c < kChunks; ++c) {
       inputs[c] =
           load(static_cast<const In*>(arrays.x) + share.group * arrays.x_stride + share.first, c);
     }
     JAX_OPS_UNROLL
-    for (int c = 0; c < kDropoutChunks && arrays.residual; ++c) {
+    for (int c = 0; c < kChunks && arrays.residual; ++c) {
       residuals[c] = load(static_cast<const Out*>(arrays.residual) +
                               share.group * arrays.residual_stride + share.first,
                           c);
@@ -59,24 +95,23 @@ struct Dropout {
     const V scale = 1 / (1 - rate);
     const uint32_t threshold = static_cast<uint32_t>(rintf(static_cast<float>(rate) * 65536.f));
 
-    Pack<uint16_t, N> drawn[kDropoutChunks] = {};
+    Pack<uint16_t, N> drawn[kChunks] = {};
     if (JAX_OPS_LIKELY(kFull && stream.is_straight())) {
       JAX_OPS_UNROLL
-      for (int c = 0; c < kDropoutChunks; ++c)
-        drawn[c] = stream.draw_straight(share.first, c * kThreads);
+      for (int c = 0; c < kChunks; ++c) drawn[c] = stream.draw_straight(share.first, c * kThreads);
     } else {
       JAX_OPS_UNROLL
-      for (int c = 0; c < kDropoutChunks; ++c) {
+      for (int c = 0; c < kChunks; ++c) {
         if (count(c)) drawn[c] = stream.draw(share.first + c * step, count(c));
       }
     }
 
     JAX_OPS_UNROLL
-    for (int c = 0; c < kDropoutChunks; ++c) {
+    for (int c = 0; c < kChunks; ++c) {
+      const auto bits = kFull && kInterleaves ? interleave(drawn[c]) : drawn[c];
       V values[N];
       JAX_OPS_UNROLL
-      for (int i = 0; i < N; ++i)
-        values[i] = drawn[c].bits(i) >= threshold ? inputs[c][i] * scale : 0;
+      for (int i = 0; i < N; ++i) values[i] = bits.bits(i) >= threshold ? inputs[c][i] * scale : 0;
       if (arrays.residual) {
         JAX_OPS_UNROLL
         for (int i = 0; i < N; ++i) values[i] += residuals[c][i];
@@ -94,7 +129,9 @@ struct Dropout {
     const Share<N> share(plan);
     if (share.group >= plan.groups) return;
     const bool aligned = uint32_t(share.group * plan.elements) % N == 0;
-    const bool full = aligned && share.is_full(plan, kDropoutChunks);
+    bool full = aligned && share.is_full(plan, kChunks);
+    // Where the block is one team, all of its threads are here.
+    if (kInterleaves && share.step == N * kThreads) full = !device::any_lane(!full);
     JAX_OPS_LIKELY(full) ? run<true>(share) : run<false>(share);
   }
 };

@@ -76,8 +76,8 @@ void handle_dropout(const Call& call) {
                              y.data,
                              static_cast<uint8_t*>(mask.data)};
   const Draws draws = read_draws(call, groups, shape, strides);
-  const Plan plan =
-      make_plan(groups.count(), shape.elements(), kDropoutChunkElements, kDropoutChunks);
+  const Plan plan = make_plan(groups.count(), shape.elements(), kDropoutChunkElements,
+                              dropout_chunks(y.element_bytes));
   launch(call.stream, plan, draws, x.type, y.type, arrays);
 }
 

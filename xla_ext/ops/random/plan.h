@@ -11,7 +11,7 @@ inline constexpr int kThreads = 256;
 // A chunk is the elements that one Philox block serves. A thread takes several of one group, which
 // spreads the cost of the key schedule.
 inline constexpr int kUniformChunks = 8;
-inline constexpr int kDropoutChunks = 2;
+constexpr int dropout_chunks(int element_bytes) { return element_bytes == 8 ? 1 : 2; }
 inline constexpr int kDropoutChunkElements = 8;
 
 // Threads take one chunk each until several would still fill this many blocks.
