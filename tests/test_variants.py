@@ -10,7 +10,7 @@ from tests import checks, emulator
 from tests.support import BF16, F16, F32, F64, FLOATS
 
 INTEGERS = [np.dtype(f"{sign}int{bits}") for sign in ("", "u") for bits in (8, 16, 32, 64)]
-# Rows, ragged rows, columns and scalar columns; the last two are split between blocks.
+# Rows, long rows, columns and scalar columns; the last two are split between blocks.
 SUMS = [((3, 1), (2, 3, 64)), ((5, 1), (5, 4099)), ((1, 16), (2500, 16)), ((2, 1, 7), (2, 751, 7))]
 SUMS += [((1, 7), (1501, 7))]  # rows are folded into vectors, and some are left over
 # (batch, channels, length, width, outs, format) for which the plans pick each tile of columns, and
@@ -60,12 +60,21 @@ def dense_cases():
 def cases():
     case = functools.partial
     yield case(checks.expand_as, (5, 1), (3, 5, 37), np.dtype(jnp.int8))
+    yield case(checks.expand_as, (5, 1), (5, 37), np.dtype(jnp.int8))
+    # Short rows are read as columns, which are scattered among the partial sums.
+    yield case(checks.expand_as, (3, 1), (301, 3, 49), F16)
+    yield case(checks.clip, (301, 3, 49), (3, 1), (3, 1), F16)
+    yield case(checks.dropout, (5003,), dtype=F64)
     for dtype in INTEGERS:
         yield case(checks.clip, (5, 37), (37,), 2, dtype)
     for dtype in FLOATS:
         for shape, target in SUMS:
             yield case(checks.expand_as, shape, target, dtype)
             yield case(checks.clip, target, shape, shape, dtype)
+        for shape, target in SUMS[:4]:  # one bound is not the same for all terms of a sum
+            yield case(checks.clip, target, shape, target, dtype)
+        yield case(checks.expand_as, (5, 1), (3, 5, 37), dtype)  # short, ragged rows
+        yield case(checks.expand_as, (40, 1, 33), (40, 9, 33), dtype)  # slabs
         yield case(checks.clip, (9, 37), -1, (9, 37), dtype)
         yield case(checks.uniform, (3, 101), dtype)
         yield case(checks.uniform, (3, 101), dtype, (3, 1))
@@ -101,8 +110,14 @@ def cases():
             dtype=dtype,
             precision="highest",
         )
+    for data_format in ("NCL", "NLC"):
+        yield case(checks.conv1d, 3, 5, 150, 4, padding=(2, 1), dtype=F64, data_format=data_format)
     for dtype in (F16, BF16):
         yield case(checks.dropout, (3, 101), dtype=dtype, residual_dtype=F32)
+        for reach in (3, 7):
+            yield case(checks.conv1d, 3, 2, 704, 2 * reach + 1, padding=(reach, reach), dtype=dtype)
+            # A result that is a vector shorter stays with the slide.
+            yield case(checks.conv1d, 3, 2, 704, reach + 1, padding=(0, reach - 8), dtype=dtype)
     for dtype in (F16, BF16, F32):
         conv = case(checks.conv1d, dtype=dtype, activation="silu")
         for channels, width in [(12, 4), (6, 9), (5, 7), (6, 15), (5, 31)]:
@@ -127,6 +142,19 @@ def cases():
         yield case(conv, 3, 2, 701, 3, padding=(5, 5), dilation=5)
         yield case(conv, 3, 2, 701, 5, padding=(12, 12), dilation=6)
         yield case(checks.conv1d, 3, 2, 704, 3, padding=(16, 8), dilation=16, dtype=dtype)
+        yield case(
+            checks.conv1d,
+            3,
+            136,
+            61,
+            3,
+            padding=(16, 16),
+            dilation=16,
+            data_format="NLC",
+            dtype=dtype,
+        )
+        for length in (11, 12):
+            yield case(checks.conv1d, 70, 5, length, 3, padding=(1, 1), dtype=dtype)
         for width in (2, 3):
             yield case(checks.causal_conv1d, 5, 264, 1, width, dtype=dtype)
         for width in (4, 6):
@@ -151,6 +179,7 @@ def cases():
     yield from dense_cases()
     for parts in (3, 70):
         yield case(checks.split, (9, 4 * parts), parts, 1)
+        yield case(checks.split, (3, 1501 * parts), parts, 1, BF16)
         for dtype in (np.dtype(np.uint8), BF16, F32, F64):
             yield case(checks.split, (9, 3 * parts), parts, 1, dtype)
 
