@@ -21,14 +21,13 @@ def kernels(function, x, w, dtype=BF16):
         ((16, 3000, 1280), (1280, 1280, 3), BF16, dict(stride=2, padding=1, **NLC), []),
         ((8, 31999, 512), (512, 512, 3), BF16, dict(stride=2, **NLC), []),
         ((16, 3000, 128), (1280, 128, 3), BF16, dict(padding=1, **NLC), ALL[2:]),
-        ((24, 853, 132), (704, 853, 15), BF16, dict(stride=4, padding=(14, 0)), []),
-        ((46, 119, 368), (744, 368, 3), BF16, dict(dilation=2, padding=2, **NLC), ALL[2:]),
-        ((32769, 64, 12), (64, 64, 3), BF16, dict(padding=1), []),
+        ((6, 112, 380), (216, 112, 3), BF16, dict(stride=2), ALL),
+        ((32769, 64, 12), (64, 64, 3), BF16, dict(padding=1), ALL),
         ((16, 128, 16384), (128, 128, 7), BF16, dict(dilation=3, padding=9), ALL),
         ((39, 40, 919), (751, 40, 2), BF16, dict(stride=2), ALL),
         ((53, 962, 32), (59, 32, 9), BF16, dict(stride=4, padding=4, **NLC), ALL),
         ((9, 30612, 40), (40, 40, 3), F32, dict(padding=(2, 0), **NLC), ALL),
-        ((8, 512, 6249), (512, 512, 3), F32, dict(stride=2), []),
+        ((8, 512, 6249), (512, 512, 3), F32, dict(stride=2, activation="gelu"), []),
         ((1, 384, 20372), (400, 384, 4), BF16, dict(dilation=27, padding=(40, 41)), ALL),
         ((6, 80, 89), (80, 80, 5), F32, {}, ["dense", "dense_backward"]),
     ],
@@ -56,9 +55,10 @@ def test_true_float32_goes_to_xla():
 
 
 def test_vmap_counts_as_more_of_the_batch():
-    x, w = (32769, 64, 12), (64, 64, 3)
-    assert kernels(jax_ops.conv1d, (1, *x[1:]), w) == ALL
-    assert kernels(jax.vmap(jax_ops.conv1d, (0, None)), x, w) == []
+    x, w = (4096, 64, 512), (512, 512, 3)
+    function = lambda *xs: jax_ops.conv1d(*xs, **NLC)
+    assert "dense" in kernels(function, (1, *x[1:]), w)
+    assert kernels(jax.vmap(function, (0, None)), x, w) == []
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 
 import functools
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -32,6 +33,60 @@ TILED = [
     (140, 24, 40, 9, 32, "NCL"),
     (1, 264, 8, 9, 16, "NCL"),
     (3, 264, 8, 9, 64, "NLC"),
+]
+# The same, a stride and a type, for which an H100's own plans pick each ring kernel and each way to
+# load, share and store. The emulator steers small layers to them instead.
+RINGS = [
+    (3, 9, 33, 31, 8, 2, "NLC", BF16),
+    (1, 24, 12, 3, 192, 2, "NCL", BF16),
+    (1, 16, 33, 31, 17, 2, "NCL", F32),
+    (2, 42, 33, 3, 17, 2, "NLC", BF16),
+    (1, 24, 260, 3, 17, 2, "NLC", F32),
+    (140, 9, 33, 1, 512, 1, "NLC", BF16),
+    (140, 72, 260, 3, 256, 2, "NLC", BF16),
+    (2, 9, 12, 9, 256, 2, "NLC", F32),
+    (2, 9, 12, 1, 384, 1, "NLC", BF16),
+    (70, 9, 260, 1, 17, 1, "NCL", BF16),
+    (2, 264, 12, 9, 128, 1, "NCL", F32),
+    (2, 520, 33, 31, 192, 1, "NCL", BF16),
+    (33, 24, 1030, 31, 96, 1, "NCL", BF16),
+    (1, 8, 64, 1, 8, 1, "NCL", BF16),
+    (3, 520, 1030, 1, 17, 1, "NLC", F32),
+    (33, 42, 12, 1, 32, 2, "NCL", BF16),
+    (140, 9, 64, 1, 192, 1, "NCL", F32),
+    (9, 520, 12, 3, 32, 2, "NLC", BF16),
+    (70, 9, 130, 1, 17, 1, "NLC", F32),
+    (70, 264, 64, 1, 8, 2, "NCL", F32),
+    (33, 8, 260, 1, 384, 1, "NLC", BF16),
+    (70, 24, 130, 1, 384, 1, "NCL", F32),
+    (2, 9, 12, 3, 384, 2, "NCL", BF16),
+    (33, 9, 64, 1, 512, 1, "NLC", F32),
+    (1, 520, 33, 31, 256, 1, "NLC", BF16),
+    (9, 9, 260, 1, 384, 1, "NCL", BF16),
+    (70, 8, 1030, 1, 8, 1, "NLC", BF16),
+]
+RING_COLUMNS = [16, 32, 32, 48, 64, 64, 96, 128, 128]
+
+
+def ring_cases():
+    case = functools.partial(functools.partial, checks.conv1d, groups=1, padding=(1, 1))
+    for index, (*shape, outs, stride, data_format, dtype) in enumerate(RINGS):
+        options = dict(outs=outs, stride=stride, data_format=data_format)
+        yield case(*shape, dtype=F16 if dtype == BF16 and index % 2 else dtype, **options)
+
+
+def steered(shape, dtype, data_format, **options):
+    emulator.steer(1 + shape + (data_format == "NLC"), shape)
+    sizes = dict(outs=RING_COLUMNS[shape] - shape % 2, groups=1, padding=(1, 1))
+    checks.conv1d(
+        3, 40 + shape % 3, 50, 3, dtype=dtype, data_format=data_format, **sizes, **options
+    )
+
+
+STEERED = [
+    functools.partial(steered, shape, dtype, data_format)
+    for shape in range(len(RING_COLUMNS))
+    for dtype, data_format in [(F16, "NCL"), (BF16, "NLC"), (F32, ["NCL", "NLC"][shape % 2])]
 ]
 
 
@@ -184,7 +239,7 @@ def cases():
             yield case(checks.split, (9, 3 * parts), parts, 1, dtype)
 
 
-CASES = list(cases())
+CASES = [*cases(), *(ring_cases() if jax.default_backend() == "gpu" else STEERED)]
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.func.__name__)
@@ -194,9 +249,10 @@ def test_variant(case):
 
 @pytest.mark.host
 def test_every_kernel_is_reached_in_both_thread_orders():
-    for backwards in (False, True):
+    for backwards, gpu in [(False, "no rings"), (True, "8.6")]:
         emulator.set_reversed(backwards)
         before = emulator.launches()
         for case in CASES:
+            emulator.set_gpu(gpu)
             case()
         assert [name for name, count in emulator.launches().items() if count == before[name]] == []

@@ -15,8 +15,6 @@ from jax_ops._core.kernel import Shape, Struct
 _FEW_PRODUCTS = 150_000_000
 # Past this dilation, or any in a weight gradient, XLA can be 10 to 100 times slower than a kernel.
 _WIDEST_DILATION = 16
-# XLA is seldom much faster than its estimate, and now and then much slower.
-_XLA_RISK = 1.05
 # What a symbolic size is taken to be.
 _USUAL_BATCH, _USUAL_LENGTH = 16, 4096
 # No GPU holds an array of more elements, and no handler takes a longer step.
@@ -37,6 +35,7 @@ class Layer(NamedTuple):
     geometry: Geometry
     groups: int
     exact: bool
+    activated: bool = False
 
     @classmethod
     def of(
@@ -104,28 +103,32 @@ def _xla_microseconds(layer: Layer, direction: Direction) -> float:
 
     # Each amount, then its microseconds in y or dx, and in dweight. Arrays count in megabytes.
     terms: list[tuple[float, float, float]] = [
-        (1, 1.2, 6.8),
-        (is_float32, 0.73 + 1.5 * transposes, 7.8),
-        (geometry.stride > 1, 1.1, 0.85),
+        (1, 1.25, 6.8),
+        (is_float32, 0.75 + 1.5 * transposes, 7.8),
+        (geometry.stride > 1, 1.15, 0.85),
         # XLA turns the weights, turns channels-first arrays, and copies x to pad it unevenly.
-        (width > 1, 0.98, 0),
-        (outs * ins * width * size / 1e6, 0.87, 0),
-        (first, 2.9, 1.2),
-        (0 if follows else first * (x + y), 0.64, 0.89),
-        (uneven, 1.7, 0.55),
-        (uneven * x, 0.56, 0.37),
+        (width > 1, 1.05, 0),
+        (outs * ins * width * size / 1e6, 0.9, 0),
+        (first, 2.6, 1.2),
+        (0 if follows else first * (x + y), 0.77, 0.89),
+        (uneven, 1.8, 0.55),
+        (uneven * x, 0.52, 0.37),
+        # It activates y as it turns it, where the kernels' backward pass reads y once more.
+        (first * layer.activated * (direction == Direction.FORWARD) * y, -0.5, 0),
         # cuDNN copies an array whose channels are not whole vectors.
-        (pads_x or pads_y, 4.1, 1.7),
-        ((pads_x or pads_y) and not is_float32, 2.6, 2.7),
-        (pads_x * x + pads_y * y, 1.1, 1.2),
-        # The convolution itself: its bytes, its products in whole tiles, and the wait for a sum.
-        (read, 0.069, 0),
-        (written, 0.35, 0.32),
-        (work(64, 64), 1.4, 1.2),
+        (pads_x or pads_y, 4.3, 1.7),
+        ((pads_x or pads_y) and not is_float32, 2.7, 2.7),
+        (pads_x * x + pads_y * y, 1.25, 1.2),
+        # The convolution itself: its bytes, its products in whole tiles, the overlap of those two,
+        # and the wait for a sum.
+        (read, 0.073, 0),
+        (written, 0.45, 0.32),
+        (work(64, 64), 1.23, 1.2),
+        (min(0.45 * written, 1.23 * work(64, 64)), -0.5, 0),
         (work(128 * size, 128), 0, 0.56),
         (is_float32 * work(32, 32), 0, 0.88),
-        (windows * width / 1e5, 0.57 + 3.8 * upsamples, 0),
-        (math.sqrt(width * padded(summed * size, 64) / 1e3), 3.1, 0),
+        (windows * width / 1e5, 0.66 + 4.4 * upsamples, 0),
+        (math.sqrt(width * padded(summed * size, 64) / 1e3), 3.6, 0),
         (math.sqrt(work(64, 64)), 0, 4.2),
     ]
     of_weight = direction == Direction.WEIGHT_GRADIENT
@@ -149,6 +152,6 @@ def reason_for_xla(layer: Layer, direction: Direction) -> str | None:
     widest = 1 if direction == Direction.WEIGHT_GRADIENT else _WIDEST_DILATION
     if layer.geometry.dilation > widest or not layer.is_comparable:
         return None
-    if _XLA_RISK * _xla_microseconds(layer, direction) < _kernel_microseconds(layer, direction):
+    if _xla_microseconds(layer, direction) < _kernel_microseconds(layer, direction):
         return "cuDNN is estimated to be faster on this shape"
     return None

@@ -42,6 +42,8 @@ class _Dense(Kernel):
     precision: Any
     # Whether this is a transposed convolution, or one of its gradients.
     upsamples: bool = dataclasses.field(default=False, kw_only=True)
+    # Whether this is a gradient of a convolution with an activation.
+    activated: bool = dataclasses.field(default=False, kw_only=True)
 
     @property
     def signal(self) -> Axes:
@@ -66,7 +68,8 @@ class _Dense(Kernel):
         return {**self.geometry.attributes(Activation()), "sets": self.groups, "exact": self.exact}
 
     def layer(self, groups: int, x: Struct, weight: Shape) -> Layer:
-        return Layer.of(groups, x, weight, self.geometry, self.groups, self.exact)
+        layer = Layer.of(groups, x, weight, self.geometry, self.groups, self.exact)
+        return layer._replace(activated=self.activated)
 
     def packed_bytes(self, groups: int, signal: Struct, weight: Struct, transposed: bool) -> int:
         sides = weight.shape[0] // self.groups, weight.shape[1]
@@ -127,6 +130,9 @@ class Dense(_Dense):
     def attributes(self, *operands: Struct | None) -> dict[str, Any]:
         return {**super().attributes(), **self.geometry.attributes(self.activation)}
 
+    def layer(self, groups: int, x: Struct, weight: Shape) -> Layer:
+        return super().layer(groups, x, weight)._replace(activated=self.activation.name is not None)
+
     def workspace(self, groups: int, x: Struct, weight: Struct, bias: Any) -> int:
         return self.packed_bytes(groups, x, weight, False)
 
@@ -154,18 +160,16 @@ class Dense(_Dense):
             dy = jax.vjp(self.activation.apply, before.astype(wide))[1](dy.astype(wide))[0].astype(
                 dy.dtype
             )
+        activated = before is not None
         if wanted[0] and wanted[1] and self.layer(1, wanted[0], weight.shape).shares_backward:
-            return run(Backward(*self.shared, wanted[2]), x, weight, dy)
+            return run(Backward(*self.shared, wanted[2], activated=activated), x, weight, dy)
         dx = dweight = dbias = None
         if wanted[0]:
-            (dx,) = run(
-                InputGradient(*self.shared, wanted[0].shape[self.geometry.length_axis]),
-                dy,
-                weight,
-                None,
-            )
+            length = wanted[0].shape[self.geometry.length_axis]
+            (dx,) = run(InputGradient(*self.shared, length, activated=activated), dy, weight, None)
         if wanted[1]:
-            dweight, dbias = run(WeightGradient(*self.shared, wanted[1], wanted[2]), x, dy)
+            for_weight = WeightGradient(*self.shared, wanted[1], wanted[2], activated=activated)
+            dweight, dbias = run(for_weight, x, dy)
         elif wanted[2]:
             dbias = bias_gradient(run, dy, self.geometry, wanted[2])
         return [dx, dweight, dbias]

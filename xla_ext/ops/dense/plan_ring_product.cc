@@ -142,7 +142,9 @@ std::optional<RingProductPlan> fastest(const Product& p, int64_t workspace_bytes
 
 std::optional<RingProductPlan> plan_ring(const Product& whole, int64_t workspace_bytes,
                                          int shared_bytes) {
-  if (!suits_rings(whole, whole.y) || whole.at.set * whole.sets > kMaxCount) return {};
+  // One channel would leave most of each strip empty; the tiled kernel overlays its taps instead.
+  if (whole.channels == 1 || !suits_rings(whole, whole.y) || whole.at.set * whole.sets > kMaxCount)
+    return {};
   return remembered<fastest>(without_arrays(whole), workspace_bytes, shared_bytes);
 }
 

@@ -6,7 +6,8 @@ namespace jax_ops::dense {
 namespace {
 
 constexpr Gpu kH100{kHopperSharedBytes, true};
-constexpr double kCyclesOfMicrosecond = 1750;
+// Plans were timed on small whole numbers, at 1,750. Random ones take more power and run slower.
+constexpr double kCyclesOfMicrosecond = 1620;
 // Where the resident kernel serves, it takes about this much of the tiled one's time.
 constexpr double kResidentShare = 0.66;
 // A product without taps only fills its result.
