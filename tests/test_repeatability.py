@@ -60,7 +60,7 @@ def test_gradients_of_parameters(function, shapes):
     [
         ((2, 328, 30), (20, 328, 9), {}),
         ((1, 77, 203), (9, 203, 11), dict(stride=2, **NLC)),
-        ((1, 8, 61), (400, 8, 15), dict(stride=4)),  # in dx
+        ((1, 8, 61), (800, 8, 15), dict(stride=4)),  # in dx
     ],
 )
 def test_products_whose_blocks_share_a_sum(x, w, options, gpu, count):

@@ -48,14 +48,16 @@ class Arrivals {
     JAX_OPS_HOPPER("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(this)));
   }
 
-  // Before the last thread arrives, these two make the round wait for bytes from the copy engine,
-  // or for each `copy_async` that the thread has started.
+  // Arrives once each `copy_async` that the thread has started is done.
+  JAX_OPS_DEVICE void arrive_after_copies() {
+    JAX_OPS_HOPPER(
+        "cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(shared_address(this)));
+  }
+
+  // Before the last thread arrives, makes the round wait for bytes from the copy engine too.
   JAX_OPS_DEVICE void add_bytes(int bytes) {
     JAX_OPS_HOPPER("mbarrier.expect_tx.shared::cta.b64 [%0], %1;" ::"r"(shared_address(this)),
                    "r"(bytes));
-  }
-  JAX_OPS_DEVICE void add_copies() {
-    JAX_OPS_HOPPER("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" ::"r"(shared_address(this)));
   }
 
   // Adds bytes and arrives. A barrier orders threads but not the copy engine: the fence puts the

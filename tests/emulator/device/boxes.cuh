@@ -39,9 +39,10 @@ class Arrivals {
 
   void add_bytes(int bytes) { state().owed += bytes; }
 
-  void add_copies() {
+  void arrive_after_copies() {
     for (const emulator::Copy& copy : std::exchange(emulator::copies(), {}))
       state().under_way.push_back(copy);
+    arrive();
   }
 
   void expect(int bytes) { add_bytes(bytes), arrive(); }

@@ -58,6 +58,8 @@ void each_plan(const Correlation& c, int64_t max_parts, int shared_bytes, Take t
           plan.stages = ceil_div(plan.windows, windows);
           plan.channel_tiles = SmallDivider(ceil_div(all_strips, strips)),
           plan.column_tiles = SmallDivider(ceil_div(c.outs, columns));
+          plan.copies = x->piece_bytes || dy->piece_bytes;
+          plan.gathers = !x->piece_bytes || !dy->piece_bytes;
           plan.tile_taps = SmallDivider(taps), plan.groups = SmallDivider(c.groups);
           plan.column_pitch = round_up(8 * strips * taps - 3, 16) + 4;
           const int64_t tiles = c.groups * c.sets * plan.column_tiles.divisor() *

@@ -111,6 +111,7 @@ void each_plan(const Product& p, int64_t workspace_bytes, int shared_bytes, Take
                                     least(plan.rows(), plan.windows), p.batch - 1, true);
           if (!x) break;
           plan.x = *x, plan.stages = channel_tiles * plan.tap_tiles.divisor();
+          plan.copies = x->piece_bytes, plan.gathers = !x->piece_bytes;
           plan.window_tiles = SmallDivider(ceil_div(plan.windows, plan.rows()));
           plan_weights(plan, p), plan_stores(plan, p);
           for (const int cluster : {1, 2, 3, 4, 8}) {

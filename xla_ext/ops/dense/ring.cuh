@@ -7,7 +7,8 @@
 namespace jax_ops::dense {
 
 // One warp's way round the ring. Each stage has Arrivals for when it is full and for when it is
-// empty, at which one lane speaks for its warp.
+// empty. Every thread arrives for itself: compute-sanitizer cannot follow a lane that speaks for
+// its warp.
 class Ring {
  public:
   JAX_OPS_DEVICE explicit Ring(const RingPlan& plan)
@@ -23,7 +24,8 @@ class Ring {
   JAX_OPS_DEVICE void divide(Load load, Multiply multiply) const {
     if (device::thread_index() <= 2 * kMaxRingDepth)
       arrivals(device::thread_index())
-          .prepare(lane < kMaxRingDepth ? loader_warps() : team_warps());
+          .prepare(kWarp * (lane < kMaxRingDepth ? loader_warps() * (plan_.copies + plan_.gathers)
+                                                 : team_warps()));
     device::sync_block();
     if (warp >= team_warps()) {
       if constexpr (kWide) device::give_registers<80>();
@@ -40,12 +42,17 @@ class Ring {
 
   JAX_OPS_DEVICE void await_empty() const { arrivals(kMaxRingDepth + stage).await(parity_ ^ 1); }
   JAX_OPS_DEVICE void await_full() const { full().await(parity_); }
-  JAX_OPS_DEVICE void leave_full() { leave(full()); }
-  JAX_OPS_DEVICE void leave_empty() { leave(arrivals(kMaxRingDepth + stage)); }
+  JAX_OPS_DEVICE void leave_empty() { arrivals(kMaxRingDepth + stage).arrive(), advance(); }
+
+  JAX_OPS_DEVICE void leave_full() {
+    if (plan_.copies) full().arrive_after_copies();
+    if (plan_.gathers) full().arrive();
+    advance();
+  }
 
   // A barrier for the teams alone, which can be used once.
   JAX_OPS_DEVICE void sync_teams() const {
-    arrive(arrivals(2 * kMaxRingDepth));
+    arrivals(2 * kMaxRingDepth).arrive();
     arrivals(2 * kMaxRingDepth).await(0);
   }
 
@@ -58,13 +65,7 @@ class Ring {
                                                plan_.arrivals_offset)[index];
   }
 
-  JAX_OPS_DEVICE void arrive(device::Arrivals& at) const {
-    device::sync_warp();
-    if (lane == 0) at.arrive();
-  }
-
-  JAX_OPS_DEVICE void leave(device::Arrivals& at) {
-    arrive(at);
+  JAX_OPS_DEVICE void advance() {
     if (++stage == plan_.depth) stage = 0, parity_ ^= 1;
   }
 

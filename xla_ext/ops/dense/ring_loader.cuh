@@ -62,7 +62,6 @@ class Loader {
 
   JAX_OPS_DEVICE void fill(const SlotPlan& plan, const Span& span, char* stage) {
     const int tasks = (span.slots + kWarp - 1) / unsigned(kWarp) * plan.batches.divisor();
-    const bool copies = plan.piece_bytes && task_ < tasks;
     JAX_OPS_ROLLED
     for (; task_ < tasks; task_ += ring_.loader_warps()) {
       const auto [block, batch] = plan.batches.divide(task_);
@@ -82,7 +81,6 @@ class Loader {
       }
     }
     task_ -= tasks;
-    if (copies) ring_.full().add_copies();
   }
 
  private:

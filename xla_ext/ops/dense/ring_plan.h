@@ -55,6 +55,8 @@ struct RingPlan {
   int shape, teams, depth, arrivals_offset;
   int taps, all_taps, dilation, pad, windows, outs;
   Type type;
+  bool copies,
+      gathers;  // whether anything is loaded asynchronously, and anything through registers
   SlotPlan x;
   SmallDivider cluster, column_tiles, tap_tiles, sets;
   float cycles;  // an estimate
