@@ -78,6 +78,16 @@ def test_blocks_that_take_several_items(seed, data_format):
         )
 
 
+@pytest.mark.host
+@pytest.mark.parametrize("length", [9, 40, 97, 200])
+@pytest.mark.parametrize(("shape", "outs"), [(6, 96), (8, 128)])
+def test_loaders_that_run_first_leave_the_teams_their_registers(shape, outs, length):
+    emulator.set_reversed(True)
+    for seed in (1, 2):
+        emulator.steer(seed, shape)
+        checks.conv1d(1, 48, length, 3, outs=outs, groups=1, dtype=BF16)
+
+
 @pytest.mark.parametrize("data_format", FORMATS)
 @pytest.mark.parametrize("seed", range(1, 5))
 def test_many_taps(seed, data_format):

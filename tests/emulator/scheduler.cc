@@ -8,6 +8,7 @@
 #include <memory>
 #include <mutex>
 #include <stdexcept>
+#include <utility>
 
 namespace emulator {
 
@@ -29,7 +30,7 @@ struct Fiber {
   bool exists;
   int shares;  // picks the warp's buffer: a lane may be one exchange ahead of the others
   const int* watched;
-  int seen;
+  int seen, held_registers;
 };
 
 Fiber fibers[kMaxThreads];
@@ -40,6 +41,7 @@ void (*current_body)(const void*);
 const void* current_kernel;
 const char* failure;
 int running;  // the fiber
+int spare_registers[jax_ops::device::kMaxCluster];
 std::unique_ptr<char[]> shared[jax_ops::device::kMaxCluster];
 
 // swapcontext makes a system call, so it only starts a fiber; later switches are plain jumps.
@@ -128,8 +130,11 @@ int count_in(State state) {
 void run_cluster(int first_block) {
   const int all = place.cluster * place.threads;
   for (int rank = 0; rank < place.cluster; ++rank) {
-    for (int i = rank * kBlockThreads; i < rank * kBlockThreads + place.threads; ++i)
-      fibers[i].state = State::kReady, fibers[i].shares = 0, copies_in_flight[i].clear();
+    spare_registers[rank] = 0;
+    for (int i = rank * kBlockThreads; i < rank * kBlockThreads + place.threads; ++i) {
+      fibers[i].state = State::kReady, fibers[i].shares = 0, fibers[i].held_registers = 128;
+      copies_in_flight[i].clear();
+    }
   }
   for (;;) {
     for (int i = 0; i < place.cluster; ++i) {
@@ -163,6 +168,13 @@ void cluster_barrier() { pause(State::kAtClusterBarrier); }
 void await_change(const int& value) {
   fibers[running].watched = &value, fibers[running].seen = value;
   pause(State::kWatching);
+}
+
+void hold_registers(int count) {
+  int& spare = spare_registers[running / kBlockThreads];
+  const int wanted = count - std::exchange(fibers[running].held_registers, count);
+  while (spare < wanted) await_change(spare);
+  spare -= wanted;
 }
 
 char* shared_of(int rank) {

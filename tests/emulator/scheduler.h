@@ -28,6 +28,9 @@ void cluster_barrier();
 // Lets other threads run until `value` is no longer what it is now.
 void await_change(const int& value);
 
+// Gives registers to the block's pool, or waits until it has enough. Threads begin with 128.
+void hold_registers(int count);
+
 // That of a block in the running thread's cluster.
 char* shared_of(int rank);
 

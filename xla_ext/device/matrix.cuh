@@ -104,12 +104,10 @@ JAX_OPS_DEVICE void add_rows(float (&totals)[4], const uint32_t (&a)[4]) {
 #define JAX_OPS_LIST32 JAX_OPS_LIST16 ", %13, %14, %15, %16, %17, %18, %19, %20"
 #define JAX_OPS_LIST48 JAX_OPS_LIST32 ", %21, %22, %23, %24, %25, %26, %27, %28"
 #define JAX_OPS_LIST64 JAX_OPS_LIST48 ", %29, %30, %31, %32, %33, %34, %35, %36"
-#define JAX_OPS_LIST96                                                                           \
-  JAX_OPS_LIST64 ", %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, %48, %49, %50, %51, " \
-                 "%52"
-#define JAX_OPS_LIST128                                                                          \
-  JAX_OPS_LIST96 ", %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63, %64, %65, %66, %67, " \
-                 "%68"
+#define JAX_OPS_LIST80 JAX_OPS_LIST64 ", %37, %38, %39, %40, %41, %42, %43, %44"
+#define JAX_OPS_LIST96 JAX_OPS_LIST80 ", %45, %46, %47, %48, %49, %50, %51, %52"
+#define JAX_OPS_LIST112 JAX_OPS_LIST96 ", %53, %54, %55, %56, %57, %58, %59, %60"
+#define JAX_OPS_LIST128 JAX_OPS_LIST112 ", %61, %62, %63, %64, %65, %66, %67, %68"
 #define JAX_OPS_FOUR(i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3])
 #define JAX_OPS_EIGHT(i) JAX_OPS_FOUR(i), JAX_OPS_FOUR(i + 4)
 #define JAX_OPS_SUMS8 JAX_OPS_FOUR(0)

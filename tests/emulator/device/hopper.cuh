@@ -19,14 +19,14 @@ inline void expect_hopper() {
 
 inline void fence_engines() { expect_hopper(); }
 
-template <int>
+template <int kKept>
 void give_registers() {
-  expect_hopper();
+  expect_hopper(), emulator::hold_registers(kKept);
 }
 
-template <int>
+template <int kWanted>
 void take_registers() {
-  expect_hopper();
+  expect_hopper(), emulator::hold_registers(kWanted);
 }
 
 template <typename T, bool kTransposed>

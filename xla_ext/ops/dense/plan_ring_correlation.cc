@@ -15,8 +15,13 @@ Windows windows_of_dy(const Correlation& c) {
 bool plan_memory(RingCorrelationPlan& plan, int64_t tiles, Crew crew, int64_t max_parts,
                  int shared_bytes) {
   const int cluster = plan.grid.cluster;
-  if (cluster > plan.stages || tiles * cluster > kMaxCount) return false;
-  const int64_t at_once = clusters_at_once(cluster, crew.blocks), turns = plan.stages / cluster;
+  // Loaders that lend registers must wait for their teams, as Ring::divide explains, so each block
+  // then has more stages than its ring holds.
+  const bool is_wide = kRingShapes[plan.shape].is_wide();
+  const int fewest = is_wide ? 3 : 1;
+  if (cluster * fewest > plan.stages || tiles * cluster > kMaxCount) return false;
+  const int64_t at_once = clusters_at_once(cluster, crew.blocks),
+                turns = plan.stages / (cluster * fewest);
   if (cluster > 1 && tiles > 4 * at_once) return false;
   plan.parts = clamped(at_once / tiles, 1, least(max_parts, turns));
   plan.parts = ceil_div(plan.stages, ceil_div(plan.stages, plan.parts * cluster) * cluster);
@@ -31,6 +36,7 @@ bool plan_memory(RingCorrelationPlan& plan, int64_t tiles, Crew crew, int64_t ma
   plan.depth = least(least<int>(crew.memory(shared_bytes) / each,
                                 plan.x.piece_bytes && plan.dy.piece_bytes ? kMaxRingDepth : 4),
                      own);
+  if (is_wide) plan.depth = least(plan.depth, plan.stages / plan.blocks - 1);
   plan.arrivals_offset = most(plan.depth * each, sums_bytes);
   plan.grid.shared_bytes = plan.arrivals_offset + kRingArrivalsBytes;
   return plan.depth >= least(own, 2) && sums_bytes <= crew.memory(shared_bytes);

@@ -19,7 +19,8 @@ class Ring {
   JAX_OPS_DEVICE int team_warps() const { return 4 * plan_.teams; }
   JAX_OPS_DEVICE int loader_warps() const { return device::thread_count() / kWarp - team_warps(); }
 
-  // Runs one of the two on each warp.
+  // Runs one of the two on each warp. If they rejoin, `load` must wait for the teams at least once,
+  // or it may take its registers back before they have had them, and leave them waiting for ever.
   template <bool kWide, bool kRejoins, typename Load, typename Multiply>
   JAX_OPS_DEVICE void divide(Load load, Multiply multiply) const {
     if (device::thread_index() <= 2 * kMaxRingDepth)
