@@ -60,6 +60,8 @@ void each_plan(const Correlation& c, int64_t max_parts, int shared_bytes, Take t
           const auto x = plan_slots(c, strips, taps, windows, INT32_MAX, true),
                      dy = plan_slots(windows_of_dy(c), columns / 8, 1, windows, 0, false);
           if (!x || !dy) break;
+          // The teams count bytes from the first line of all, in 32 bits.
+          if ((c.batch + 16) * (c.count + x->halo) * x->line_bytes > INT32_MAX) break;
           plan.x = *x, plan.dy = *dy, plan.stage_windows = windows,
           plan.stages = ceil_div(plan.windows, windows);
           plan.channel_tiles = SmallDivider(ceil_div(all_strips, strips)),
