@@ -1,4 +1,4 @@
-#The source lists, shared with the emulator in tests /.
+# The source lists, shared with the emulator in tests/.
 file(GLOB JAX_OPS_PLANS CONFIGURE_DEPENDS ${CMAKE_CURRENT_LIST_DIR}/ops/*/plan*.cc)
 file(GLOB JAX_OPS_HANDLERS CONFIGURE_DEPENDS ${CMAKE_CURRENT_LIST_DIR}/ops/*/handler.cc)
 file(GLOB JAX_OPS_KERNELS CONFIGURE_DEPENDS ${CMAKE_CURRENT_LIST_DIR}/ops/*/*.cu)

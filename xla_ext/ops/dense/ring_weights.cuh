@@ -38,10 +38,14 @@ struct WeightVector {
     const int channel = tile.channel + strip * (kVectorBytes / kBytes), tap = tile.tap + own_tap;
     const bool exists = column.exists && tap < plan.all_taps && strip < strips;
     const int place = strip < strips ? own_tap * strips + strip : term;
+    const int64_t group = tile.group * weights.source.group_stride;
+    // For a weight that does not exist, this may wrap around.
+    const int within_group = weights.origin + tile.set * weights.set_stride +
+                             column.out * uint32_t(weights.out_stride) + column.phase +
+                             channel * uint32_t(weights.channel_stride) +
+                             tap * uint32_t(weights.tap_stride);
     return {
-        tile.group * weights.source.group_stride +
-            (weights.origin + tile.set * weights.set_stride + column.out * weights.out_stride +
-             column.phase + channel * weights.channel_stride + tap * weights.tap_stride),
+        group + within_group,
         stage * weights.bytes +
             (place * 4 * weights.quads.divisor() + plan.stores.place_of(own_column)) * kVectorBytes,
         exists ? plan.x.channels - channel : 0};

@@ -5,7 +5,8 @@
 
 namespace jax_ops::dense {
 
-// The weight of a column at a stage's reduction index `term`. One set's weights count in 32 bits.
+// The weight of a column at a stage's reduction index `term`. One set's weights count in 32 bits;
+// the index of one that does not exist may wrap around.
 struct Weight {
   int index;
   bool exists;
@@ -15,8 +16,8 @@ struct Weight {
     const auto [outer, inner] = plan.terms.divide(plan.unfolded ? at.channel + term : term);
     const int channel = plan.unfolded ? outer : at.channel + inner,
               tap = plan.unfolded ? inner : at.tap + outer;
-    index = column.out * int(p.at.out) + column.phase + channel * int(p.at.channel) +
-            tap * int(p.at.tap);
+    index = column.out * uint32_t(p.at.out) + column.phase + channel * uint32_t(p.at.channel) +
+            tap * uint32_t(p.at.tap);
     exists =
         column.exists && channel < int(p.channels) && column.is_short <= tap && tap < int(p.taps);
   }
