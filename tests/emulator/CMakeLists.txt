@@ -3,7 +3,7 @@
 cmake_minimum_required(VERSION 3.26)
 project(emulator LANGUAGES CXX)
 
-option(SANITIZE "Build with AddressSanitizer" OFF)
+option(SANITIZE "Build with AddressSanitizer, and stop at signed overflow" OFF)
 set(PRODUCT ${CMAKE_CURRENT_SOURCE_DIR}/../../xla_ext)
 include(${PRODUCT}/sources.cmake)
 
@@ -11,17 +11,18 @@ set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 list(FILTER JAX_OPS_PLANS EXCLUDE REGEX plan_ring_cost)
-add_library(emulator OBJECT library.cc ring_cost.cc scheduler.cc ${JAX_OPS_PLANS}
+add_library(emulator OBJECT buffers.cc library.cc ring_cost.cc scheduler.cc ${JAX_OPS_PLANS}
                             ${JAX_OPS_HANDLERS} ${JAX_OPS_KERNELS})
 set_source_files_properties(${JAX_OPS_KERNELS} PROPERTIES LANGUAGE CXX)
 set_source_files_properties(scheduler.cc PROPERTIES COMPILE_OPTIONS "-fno-sanitize=all;-fcf-protection=none")
 target_include_directories(emulator PUBLIC . ${PRODUCT})
 target_compile_options(emulator PUBLIC -O1 -fno-strict-aliasing)
 if(SANITIZE)
-  # The sanitizer does not know the fibers' stacks.
-  target_compile_options(emulator PUBLIC -g1 -fsanitize=address --param=asan-stack=0
+  set(sanitizers -fsanitize=address,signed-integer-overflow -fno-sanitize-recover=all)
+  # AddressSanitizer does not know the fibers' stacks.
+  target_compile_options(emulator PUBLIC -g1 ${sanitizers} --param=asan-stack=0
                                          --param=asan-instrumentation-with-call-threshold=0)
-  target_link_options(emulator PUBLIC -fsanitize=address)
+  target_link_options(emulator PUBLIC ${sanitizers})
 endif()
 
 # Only the binding sees XLA's headers, so every JAX version shares the kernels' objects.

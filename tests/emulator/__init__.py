@@ -7,6 +7,7 @@ or the sanitizer cannot pass exceptions on:
         ASAN_OPTIONS=detect_leaks=0 pytest -s tests/test_handlers.py
 """
 
+import contextlib
 import ctypes
 import fcntl
 import functools
@@ -112,3 +113,16 @@ def steer(seed, shape=-1):
 
 def set_reversed(value):
     load().set_reversed(value)
+
+
+@contextlib.contextmanager
+def sampling(accesses):
+    """Each launch runs a few blocks, for so many accesses each, on blank memory.
+
+    A buffer of shape (0, *shape) stands for one of `shape`, which may be larger than the machine.
+    """
+    load().sample(accesses)
+    try:
+        yield
+    finally:
+        load().sample(0)

@@ -4,39 +4,19 @@
 #include <cfenv>
 #include <cmath>
 #include <deque>
-#include <memory>
 #include <string>
 
+#include "buffers.h"
 #include "scheduler.h"
 #include "targets.h"
 
 namespace emulator {
 namespace {
 
-using jax_ops::Buffer;
-using jax_ops::Call;
-
-// Gives every buffer an allocation of exactly its size, which AddressSanitizer can fence. Results
-// start as NaN, so an element that no thread writes fails its comparison.
 template <jax_ops::Handler* kHandler>
-void fenced(const Call& original) {
-  Call& call = const_cast<Call&>(original);
-  std::deque<std::unique_ptr<char[]>> copies;
-  const std::vector<Buffer> results = call.results;
-  for (auto* buffers : {&call.operands, &call.results}) {
-    for (Buffer& buffer : *buffers) {
-      if (!buffer) continue;
-      char* copy = copies.emplace_back(new char[buffer.bytes()]).get();
-      std::memset(copy, 0xff, buffer.bytes());
-      if (buffers == &call.operands && buffer.bytes())
-        std::memcpy(copy, buffer.data, buffer.bytes());
-      buffer.data = copy;
-    }
-  }
-  kHandler(call);
-  for (size_t i = 0; i < results.size(); ++i) {
-    if (results[i].bytes()) std::memcpy(results[i].data, call.results[i].data, results[i].bytes());
-  }
+void emulated(const jax_ops::Call& call) {
+  (sampled_accesses ? run_on_blank_buffers : run_on_copies)(kHandler,
+                                                            const_cast<jax_ops::Call&>(call));
 }
 
 struct Target {
@@ -45,7 +25,7 @@ struct Target {
 };
 
 #define TARGET(name, op, handler) \
-  {name, &jax_ops::entry<fenced<jax_ops::op::handler>, jax_ops::Side::kHost>},
+  {name, &jax_ops::entry<emulated<jax_ops::op::handler>, jax_ops::Side::kHost>},
 const Target kTargets[] = {JAX_OPS_DEVICE_TARGETS(TARGET)};
 
 std::deque<std::pair<std::string, int64_t>>& kernels() {
@@ -83,6 +63,7 @@ int kernel_count() { return kernels().size(); }
 const char* kernel_name(int i) { return kernels()[i].first.c_str(); }
 int64_t kernel_launches(int i) { return kernels()[i].second; }
 void set_reversed(int value) { reversed = value; }
+void sample(int accesses) { sampled_accesses = accesses; }
 void steer(int seed, int shape) { steering = {seed, shape}; }
 void set_gpu(int shared_bytes, int is_hopper) { gpu = {shared_bytes, is_hopper != 0}; }
 }
@@ -91,7 +72,7 @@ void set_gpu(int shared_bytes, int is_hopper) { gpu = {shared_bytes, is_hopper !
 }  // namespace emulator
 
 void jax_ops::device::fill_zero(Stream, void* data, int64_t bytes) {
-  if (bytes) std::memset(data, 0, bytes);
+  if (bytes && !emulator::sampled_accesses) std::memset(data, 0, bytes);
 }
 
 int jax_ops::device::shared_limit() { return emulator::gpu.shared_bytes; }

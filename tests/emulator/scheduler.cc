@@ -21,6 +21,7 @@ namespace {
 // Each block of a cluster has its own kBlockThreads fibers.
 constexpr int kBlockThreads = 1024, kMaxThreads = jax_ops::device::kMaxCluster * kBlockThreads;
 constexpr int kLanes = 32, kStackBytes = 256 * 1024;
+constexpr int64_t kSampledClusters = 3;
 
 enum class State { kReady, kWatching, kAtWarpBarrier, kAtBlockBarrier, kAtClusterBarrier, kDone };
 
@@ -40,6 +41,7 @@ alignas(16) char warp_buffers[kMaxThreads / kLanes][2][kLanes * kMaxLaneBytes];
 void (*current_body)(const void*);
 const void* current_kernel;
 const char* failure;
+const char* const kCutShort = "no failure";
 int running;  // the fiber
 int spare_registers[jax_ops::device::kMaxCluster];
 std::unique_ptr<char[]> shared[jax_ops::device::kMaxCluster];
@@ -78,7 +80,7 @@ void fiber_main() {
   if (!__builtin_setjmp(scheduler)) setcontext(&context);
 }
 
-int in_turn(int64_t i, int64_t count) { return reversed ? count - 1 - i : i; }
+int64_t in_turn(int64_t i, int64_t count) { return reversed ? count - 1 - i : i; }
 
 // Lets `count` fibers go on if all of them are at `barrier`.
 bool release(int first, int count, State barrier) {
@@ -160,9 +162,11 @@ void fault(const char* what) {
   __builtin_unreachable();
 }
 
+void cut_short() { fault(kCutShort); }
+
 std::vector<Copy>& copies() { return copies_in_flight[running]; }
 
-void block_barrier() { pause(State::kAtBlockBarrier); }
+void block_barrier() { count_access(), pause(State::kAtBlockBarrier); }
 void cluster_barrier() { pause(State::kAtClusterBarrier); }
 
 void await_change(const int& value) {
@@ -202,15 +206,18 @@ void run_grid(jax_ops::device::Grid grid, void (*body)(const void*), const void*
   place = {0, grid.threads, 0, grid.cluster};
   for (int i = 0; i < grid.cluster; ++i) shared[i] = std::make_unique<char[]>(grid.shared_bytes);
   const int64_t clusters = grid.blocks / grid.cluster;
-  for (int64_t i = 0; i < clusters && !failure; ++i) {
+  const int64_t runs = sampled_accesses ? std::min(clusters, kSampledClusters) : clusters;
+  for (int64_t i = 0; i < runs; ++i) {
     // NaN in every floating-point type.
     for (int rank = 0; rank < grid.cluster; ++rank)
       std::memset(shared[rank].get(), 0xff, grid.shared_bytes);
-    run_cluster(in_turn(i, clusters) * grid.cluster);
+    accesses_left = sampled_accesses;
+    run_cluster(in_turn(i, runs) * (clusters - 1) / std::max<int64_t>(runs - 1, 1) * grid.cluster);
+    if (!failure) continue;
+    for (Fiber& fiber : fibers) fiber.exists = false;  // they stopped halfway
+    if (failure != kCutShort) throw std::runtime_error(failure);
+    failure = nullptr;
   }
-  if (!failure) return;
-  for (Fiber& fiber : fibers) fiber.exists = false;  // they stopped halfway
-  throw std::runtime_error(failure);
 }
 
 }  // namespace emulator

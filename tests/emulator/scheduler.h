@@ -22,6 +22,16 @@ void run_grid(jax_ops::device::Grid grid, void (*body)(const void*), const void*
 // Ends the launch with an error.
 [[noreturn]] void fault(const char* what);
 
+// Unless this is 0, a launch runs only a few clusters, the first and the last among them, and each
+// for at most so many accesses. No value is then right, but every address is.
+inline int64_t sampled_accesses = 0;
+inline int64_t accesses_left;
+[[noreturn]] void cut_short();
+
+inline void count_access() {
+  if (--accesses_left == 0) cut_short();
+}
+
 void block_barrier();
 void cluster_barrier();
 

@@ -55,6 +55,7 @@ inline bool any_lane(bool condition) {
 }
 
 inline void expect_aligned(const void* address, int bytes) {
+  emulator::count_access();
   if (reinterpret_cast<uintptr_t>(address) % bytes) emulator::fault("a misaligned access");
 }
 

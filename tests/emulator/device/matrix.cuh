@@ -83,7 +83,7 @@ template <typename T, bool kTransposed, auto offset>
                                      int step, int columns) {
   constexpr int kDepth = 32 / sizeof(T);
   const auto* lanes = emulator::share_with_warp(std::to_array(a)) + lane_index() / 4 * 4;
-  for (int k = 0; k < kDepth; ++k) {
+  for (int k = 0; k < kDepth && !emulator::sampled_accesses; ++k) {
     const int byte = k * sizeof(T);
     const auto* words =
         reinterpret_cast<const char*>(&lanes[byte / 4 % 4][byte / 16 * 2]) + byte % 4;
