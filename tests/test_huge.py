@@ -14,7 +14,7 @@ import pytest
 import jax_ops
 from tests import emulator, huge
 from tests.lowered import calls_of
-from tests.support import F16, F32
+from tests.support import BF16, F16, F32
 
 pytestmark = [pytest.mark.host, pytest.mark.usefixtures("x64")]
 
@@ -26,8 +26,9 @@ def unallocated(buffers):
     return [x._replace(shape=(0, *x.shape)) for x in buffers]
 
 
-def launches_of(function, arguments):
-    before = sum(emulator.launches().values())
+def kernels_of(function, arguments):
+    """The kernels that the function and its gradient run, without their template arguments."""
+    before = emulator.launches()
     with emulator.sampling(ACCESSES):
         for call in calls_of(huge.with_gradients(function), *arguments):
             print(call)
@@ -35,13 +36,14 @@ def launches_of(function, arguments):
                 operands=unallocated(call.operands), results=unallocated(call.results)
             )
             blank.run(np.random.default_rng(0))
-    return sum(emulator.launches().values()) - before
+    after = emulator.launches()
+    return {name.split("<")[0].split("::")[1] for name in after if after[name] > before[name]}
 
 
 @pytest.mark.parametrize("seed", range(CASES))
 @pytest.mark.parametrize("family", huge.FAMILIES)
 def test_random_shapes(family, seed):
-    assert launches_of(*huge.draw(random.Random(f"{family}{seed}"), family))
+    assert kernels_of(*huge.draw(random.Random(f"{family}{seed}"), family))
 
 
 @pytest.mark.parametrize(
@@ -56,4 +58,61 @@ def test_the_missing_columns_of_a_tile_may_lie_past_2_to_the_31(
 ):
     layer = functools.partial(jax_ops.conv1d, groups=4, implementation="cuda", **options)
     shapes = [(1, 4 * channels, length), (4, channels, width)]
-    assert launches_of(layer, [huge.array(shape, dtype) for shape in shapes])
+    assert kernels_of(layer, [huge.array(shape, dtype) for shape in shapes])
+
+
+def conv(x, weight, dtype=BF16, **options):
+    """Shapes are [batch, channels, length] and [outs, channels of a group, width]."""
+    options = dict(padding="same", data_format="NCL", groups=x[1] // weight[1]) | options
+    arguments = [huge.signal(options, *x, dtype), huge.array(weight, dtype)]
+    return functools.partial(jax_ops.conv1d, implementation="cuda", **options), arguments
+
+
+def depthwise(x, width, **options):
+    return conv(x, (x[1], 1, width), **options)
+
+
+def step(batch, channels, width, data_format):
+    options = dict(return_state=True, data_format=data_format, implementation="cuda")
+    x, state = (huge.signal(options, batch, channels, n, BF16) for n in (1, width - 1))
+    function = lambda x, w, state: jax_ops.causal_conv1d(x, w, initial_state=state, **options)
+    return function, [x, huge.array((channels, width), BF16), state]
+
+
+def expand(shape, target):
+    return lambda x: jax_ops.expand_as(x, target, implementation="cuda"), [huge.array(shape, BF16)]
+
+
+K, M = 2**10, 2**20
+# Random shapes seldom reach these kernels.
+NARROW = [
+    ("ShortForward ShortBackward", depthwise((2, 512 * M, 13), 3)),
+    ("ShortForward ShortBackward", depthwise((M, K, 13), 3)),
+    ("NearForward NearBackward", depthwise((4, 4 * K, M), 7)),
+    ("NearForward NearBackward", depthwise((K, 8 * K, K), 7)),
+    ("SpacedForward SpacedBackward", depthwise((4, 4 * K, M), 3, dilation=64)),
+    ("SpacedForward SpacedBackward", depthwise((K, 8 * K, K), 3, dilation=64)),
+    ("CausalForward CausalBackward", depthwise((4, 4 * K, M), 4, padding=(3, 0))),
+    ("CausalForward CausalBackward", depthwise((K, 8 * K, K), 4, padding=(3, 0))),
+    ("WalkMirrored", depthwise((K, 8 * K, K), 31, data_format="NLC")),
+    ("ShortStep", step(M, 8 * K, 4, "NCL")),
+    ("Step", step(M, 8 * K, 9, "NLC")),
+    ("FanBackward", conv((16, 1, 16 * M), (72, 1, 10), stride=5, padding=0)),
+    ("ResidentProduct", conv((256, 24, M), (24, 24, 3))),
+    ("FillSlabs SumSlabs", expand((512 * M, 1, 3), (512 * M, 5, 3))),
+    ("ShortRows", expand((256 * M, 1), (256 * M, 32))),
+]
+
+
+@pytest.mark.emulates("9.0")
+@pytest.mark.parametrize(("kernels", "case"), NARROW, ids=[kernels for kernels, _ in NARROW])
+def test_kernels_for_special_shapes(kernels, case):
+    assert kernels_of(*case) >= set(kernels.split())
+
+
+@pytest.mark.parametrize("data_format", ["NCL", "NLC"])
+@pytest.mark.parametrize("x", [(30, 256, 256 * K), (2, 512, M + 1), (64 * K, 512, 63)])
+def test_ring_kernels_just_within_their_32_bits(x, data_format):
+    emulator.steer(1)
+    case = conv(x, (x[1], x[1], 3), data_format=data_format)
+    assert kernels_of(*case) >= {"RingProduct", "RingCorrelation"}

@@ -63,15 +63,15 @@ def test_any_shape(dtype, data_format, data):
 @pytest.mark.parametrize("data_format", FORMATS)
 @pytest.mark.parametrize("seed", [1, 3, 4, 5])
 def test_blocks_that_take_several_items(seed, data_format):
-    """The groups make enough tiles, and each has biases of its own."""
+    """Each group has biases of its own. Five do not divide the grid, so blocks change groups."""
     with rings(seed):
         checks.conv1d(
             2,
-            3 * 7,
-            19500,
+            5 * 7,
+            11700,
             3,
-            outs=3 * 4,
-            groups=3,
+            outs=5 * 4,
+            groups=5,
             stride=1 + seed % 2,
             dtype=BF16,
             data_format=data_format,

@@ -31,7 +31,7 @@ struct Fiber {
   bool exists;
   int shares;  // picks the warp's buffer: a lane may be one exchange ahead of the others
   const int* watched;
-  int seen, held_registers;
+  int seen, held_registers, products;
 };
 
 Fiber fibers[kMaxThreads];
@@ -135,6 +135,7 @@ void run_cluster(int first_block) {
     spare_registers[rank] = 0;
     for (int i = rank * kBlockThreads; i < rank * kBlockThreads + place.threads; ++i) {
       fibers[i].state = State::kReady, fibers[i].shares = 0, fibers[i].held_registers = 128;
+      fibers[i].products = 0;
       copies_in_flight[i].clear();
     }
   }
@@ -165,6 +166,8 @@ void fault(const char* what) {
 void cut_short() { fault(kCutShort); }
 
 std::vector<Copy>& copies() { return copies_in_flight[running]; }
+
+int& open_products() { return fibers[running].products; }
 
 void block_barrier() { count_access(), pause(State::kAtBlockBarrier); }
 void cluster_barrier() { pause(State::kAtClusterBarrier); }

@@ -64,6 +64,9 @@ struct Copy {
 // Those of the running thread.
 std::vector<Copy>& copies();
 
+// How many products the running thread has started and not waited for.
+int& open_products();
+
 // Whether threads and blocks take their turns from the last to the first. A missing barrier shows
 // in one order or the other.
 extern bool reversed;

@@ -33,6 +33,7 @@ class Arrivals {
   }
 
   void arrive() {
+    if (emulator::open_products()) emulator::fault("a stage was given up while a product read it");
     if (state().missing-- == 0) emulator::fault("too many arrivals");
     settle();
   }

@@ -1,6 +1,8 @@
 // The host twin of xla_ext/device/hopper.cuh.
 #pragma once
 
+#include <algorithm>
+
 #include "device/launch.cuh"
 #include "device/matrix.cuh"
 
@@ -52,6 +54,7 @@ template <typename T, int N, bool kTransposed, int kSteps, int kTiles>
 void start_product(float (&sums)[kTiles][N / 2], uint32_t (&a)[kSteps][kTiles][4], const void* b,
                    int lines, int step) {
   expect_offset(b, kVectorBytes);
+  ++emulator::open_products();
   for (int i = 0; i < kSteps * kTiles; ++i) {
     multiply_tile<T, kTransposed, strip_offset>(sums[i % kTiles], a[i / kTiles][i % kTiles],
                                                 static_cast<const char*>(b), lines,
@@ -60,7 +63,9 @@ void start_product(float (&sums)[kTiles][N / 2], uint32_t (&a)[kSteps][kTiles][4
 }
 
 template <int kPending, typename Sums>
-void await_products(Sums&) {}
+void await_products(Sums&) {
+  emulator::open_products() = std::min(emulator::open_products(), kPending);
+}
 
 inline void sync_cluster() { emulator::cluster_barrier(); }
 
