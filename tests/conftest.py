@@ -16,6 +16,7 @@ import pytest
 
 from jax_ops._core import extension
 from tests import emulator
+from tests.support import EXAMPLES
 
 jax.config.update("jax_numpy_rank_promotion", "raise")
 jax.config.update("jax_numpy_dtype_promotion", "strict")
@@ -27,7 +28,7 @@ hypothesis.settings.register_profile(
     derandomize=True,
     deadline=None,
     database=None,
-    max_examples=int(os.environ.get("JAX_OPS_EXAMPLES", "40")),
+    max_examples=EXAMPLES,
     suppress_health_check=list(hypothesis.HealthCheck),
     phases=[hypothesis.Phase.explicit, hypothesis.Phase.generate],
 )

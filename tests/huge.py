@@ -125,8 +125,11 @@ def causal(rng, dtype):
     is_step = has_state and length == 1 and channels <= MOST_STATE
 
     def function(x, w, state=None, **kw):
-        ids = jax.numpy.zeros((batch, length), np.int32) if packed else None
-        more = dict(initial_state=state, segment_ids=ids, return_state=is_step)
+        more = dict(initial_state=state, return_state=is_step)
+        if packed:
+            more["segment_ids"] = jax.numpy.zeros((batch, length), np.int32)
+        if packed and has_state:
+            more["initial_segment_ids"] = jax.numpy.zeros(batch, np.int32)
         return jax_ops.causal_conv1d(x, w, **more, **options, **kw)
 
     x, state = (signal(options, batch, channels, n, dtype) for n in (length, kept))
@@ -165,17 +168,6 @@ def draw(rng, family):
     while True:
         function, arguments = FAMILIES[family](rng, rng.choice([F16, BF16, BF16, F32, F32, F64]))
         function = functools.partial(function, implementation="cuda")
-        try:
-            results = jax.eval_shape(function, *arguments)
-        except ValueError:  # padding that leaves no output
-            continue
+        results = jax.eval_shape(function, *arguments)
         if all(x.size <= MOST_ELEMENTS for x in jax.tree.leaves((arguments, results))):
             return function, arguments
-
-
-def with_gradients(function):
-    def both(*arguments):
-        y, pull_back = jax.vjp(function, *arguments)
-        return y, pull_back(y)
-
-    return both

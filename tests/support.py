@@ -1,6 +1,7 @@
 """Inputs, comparisons and looks at compiled programs."""
 
 import contextlib
+import os
 import re
 
 import jax
@@ -11,6 +12,7 @@ from tests import emulator
 
 FLOATS = [np.dtype(t) for t in (jnp.float16, jnp.bfloat16, jnp.float32, jnp.float64)]
 F16, BF16, F32, F64 = FLOATS
+EXAMPLES = int(os.environ.get("JAX_OPS_EXAMPLES", "40"))  # of each test that draws its cases
 
 
 def allowing(dtype):
@@ -59,6 +61,12 @@ def assert_close(actual, expected, dtype, operand_error=0.0):
     np.testing.assert_allclose(wide(actual), expected, rtol=rounding, atol=summing * scale)
 
 
+def with_gradients(function, inputs, dy=None):
+    """The result and all gradients. The cotangent is the result itself, unless given."""
+    y, pull_back = jax.vjp(function, *inputs)
+    return y, *pull_back(y if dy is None else dy)
+
+
 def value_and_gradients(function, inputs, cotangent):
     @jax.jit
     def both(inputs, cotangent):
@@ -86,5 +94,5 @@ def only_kernels(family, *kinds):
     before = emulator.launches()
     yield
     jax.effects_barrier()
-    ran = [n for n, count in emulator.launches().items() if count > before[n] and family in n]
+    ran = [name for name in emulator.launched_since(before) if family in name]
     assert ran and all(any(kind in name for kind in kinds) for name in ran), ran

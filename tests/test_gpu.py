@@ -18,7 +18,7 @@ import jax_ops
 from jax_ops._core import dispatch
 from jax_ops._random.dropout import Dropout
 from jax_ops._random.uniform import Uniform
-from tests.support import BF16, F32, integers, normal
+from tests.support import BF16, F32, integers, normal, with_gradients
 
 pytestmark = pytest.mark.gpu
 
@@ -32,12 +32,6 @@ def cuda(name, **options):
     return lambda *args, **more: getattr(jax_ops, name)(
         *args, implementation="cuda", **options, **more
     )
-
-
-def with_gradients(function, inputs, dy=None):
-    """The result and all gradients. The cotangent is the result itself, unless given."""
-    y, pull_back = jax.vjp(function, *inputs)
-    return y, *pull_back(y if dy is None else dy)
 
 
 @jax.jit

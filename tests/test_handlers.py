@@ -7,7 +7,6 @@ printed is the call that did it.
 
 import copy
 import functools
-import os
 import random
 import time
 
@@ -21,12 +20,11 @@ from jax_ops._core.kernel import Struct
 from tests import emulator
 from tests.lowered import calls_of, nbytes
 from tests.operators import OPERATORS
-from tests.support import F32, FLOATS
+from tests.support import EXAMPLES, F32, FLOATS
 
 pytestmark = pytest.mark.host
 each_operator = pytest.mark.parametrize("operator", OPERATORS, ids=str)
 
-CASES = int(os.environ.get("JAX_OPS_EXAMPLES", "40"))  # for each valid call
 MAX_BYTES = 1 << 20
 SIZES = [0, 0, 1, 1, 2, 3, 5, 8, 17, 64, 300, 2**31]
 INTEGERS = [-(2**63), -(2**40), -9, -1, 0, 1, 2, 3, 7, 300, 2**30, 2**31, 2**32, 2**47, 2**63 - 1]
@@ -176,7 +174,7 @@ def test_a_spoiled_call_is_refused_or_runs(operator):
     rng = random.Random(operator.name)
     for valid in valid_calls(operator):
         assert refusal(valid) is None
-        refusals = [refusal(spoiled(rng, valid)) for _ in range(CASES)]
+        refusals = [refusal(spoiled(rng, valid)) for _ in range(EXAMPLES)]
         assert any(refusals)
 
 

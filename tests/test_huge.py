@@ -5,7 +5,6 @@ sanitized emulator. With `-s`, the last line printed is the call that did it.
 """
 
 import functools
-import os
 import random
 
 import numpy as np
@@ -14,11 +13,10 @@ import pytest
 import jax_ops
 from tests import emulator, huge
 from tests.lowered import calls_of
-from tests.support import BF16, F16, F32
+from tests.support import BF16, EXAMPLES, F16, F32, with_gradients
 
 pytestmark = [pytest.mark.host, pytest.mark.usefixtures("x64")]
 
-CASES = int(os.environ.get("JAX_OPS_EXAMPLES", "40"))  # for each family
 ACCESSES = 60_000
 
 
@@ -30,17 +28,23 @@ def kernels_of(function, arguments):
     """The kernels that the function and its gradient run, without their template arguments."""
     before = emulator.launches()
     with emulator.sampling(ACCESSES):
-        for call in calls_of(huge.with_gradients(function), *arguments):
+        for call in calls_of(functools.partial(with_gradients, function), arguments):
             print(call)
             blank = call._replace(
                 operands=unallocated(call.operands), results=unallocated(call.results)
             )
             blank.run(np.random.default_rng(0))
-    after = emulator.launches()
-    return {name.split("<")[0].split("::")[1] for name in after if after[name] > before[name]}
+    return {name.split("<")[0].split("::")[1] for name in emulator.launched_since(before)}
 
 
-@pytest.mark.parametrize("seed", range(CASES))
+def conv(x, weight, dtype=BF16, **options):
+    """Shapes are [batch, channels, length] and [outs, channels of a group, width]."""
+    options = dict(padding="same", data_format="NCL", groups=x[1] // weight[1]) | options
+    arguments = [huge.signal(options, *x, dtype), huge.array(weight, dtype)]
+    return functools.partial(jax_ops.conv1d, implementation="cuda", **options), arguments
+
+
+@pytest.mark.parametrize("seed", range(EXAMPLES))
 @pytest.mark.parametrize("family", huge.FAMILIES)
 def test_random_shapes(family, seed):
     assert kernels_of(*huge.draw(random.Random(f"{family}{seed}"), family))
@@ -56,16 +60,7 @@ def test_random_shapes(family, seed):
 def test_the_missing_columns_of_a_tile_may_lie_past_2_to_the_31(
     dtype, channels, length, width, options
 ):
-    layer = functools.partial(jax_ops.conv1d, groups=4, implementation="cuda", **options)
-    shapes = [(1, 4 * channels, length), (4, channels, width)]
-    assert kernels_of(layer, [huge.array(shape, dtype) for shape in shapes])
-
-
-def conv(x, weight, dtype=BF16, **options):
-    """Shapes are [batch, channels, length] and [outs, channels of a group, width]."""
-    options = dict(padding="same", data_format="NCL", groups=x[1] // weight[1]) | options
-    arguments = [huge.signal(options, *x, dtype), huge.array(weight, dtype)]
-    return functools.partial(jax_ops.conv1d, implementation="cuda", **options), arguments
+    assert kernels_of(*conv((1, 4 * channels, length), (4, channels, width), dtype, **options))
 
 
 def depthwise(x, width, **options):

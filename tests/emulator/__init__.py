@@ -85,6 +85,11 @@ def launches():
     }
 
 
+def launched_since(before):
+    """The instantiations that have run since `launches` gave `before`."""
+    return [name for name, count in launches().items() if count > before[name]]
+
+
 def arrivals():
     """A count that grows with each launch whose blocks share a sum."""
     return launches()["device::Arrival*"]
