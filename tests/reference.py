@@ -45,6 +45,12 @@ def _links(length, width, stride, padding, dilation, mode):
     return len(outputs), links
 
 
+def _product(a, b):
+    """Given an infinity, OpenBLAS on AVX-512 can flag an invalid value that is in no result."""
+    with np.errstate(invalid="ignore"):
+        return a @ b
+
+
 def conv1d(
     x,
     w,
@@ -67,7 +73,7 @@ def conv1d(
     wg = w.reshape(groups, outs // groups, per_group, width)
     before = np.zeros((batch, groups, outs // groups, count))
     for tap, (outputs, inputs) in enumerate(links):
-        before[..., outputs] += wg[..., tap] @ xg[..., inputs]
+        before[..., outputs] += _product(wg[..., tap], xg[..., inputs])
     if b is not None:
         before += wide(b).reshape(groups, -1, 1)
     y, slope = activation(activation_name, before)
@@ -76,8 +82,8 @@ def conv1d(
         g = turn(wide(dy)).reshape(before.shape) * slope
         dx, dw = np.zeros_like(xg), np.zeros_like(wg)
         for tap, (outputs, inputs) in enumerate(links):
-            np.add.at(dx, (..., inputs), wg[..., tap].swapaxes(1, 2) @ g[..., outputs])
-            dw[..., tap] = (g[..., outputs] @ xg[..., inputs].swapaxes(2, 3)).sum(0)
+            np.add.at(dx, (..., inputs), _product(wg[..., tap].swapaxes(1, 2), g[..., outputs]))
+            dw[..., tap] = _product(g[..., outputs], xg[..., inputs].swapaxes(2, 3)).sum(0)
         return turn(dx.reshape(x.shape)), dw.reshape(w.shape), g.sum((0, 3)).reshape(outs)
 
     return turn(y.reshape(batch, outs, count)), pull_back

@@ -122,6 +122,7 @@ def test_what_is_not_finite_reaches_only_its_windows(channels, stride, value, da
             functools.partial(jax_ops.conv1d, implementation="cuda", **options), [x, w], dy
         )
     for actual, wanted in zip((y, *gradients), (expected, *pull_back(dy)), strict=False):
+        np.testing.assert_array_equal(wanted[~np.isfinite(wanted)], value)
         np.testing.assert_array_equal(np.asarray(actual, F32), wanted)
 
 
