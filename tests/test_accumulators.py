@@ -10,15 +10,14 @@ import pytest
 
 from tests import checks
 from tests.support import F16, F32
-from tests.test_variants import CASES, steered, thin
+from tests.test_variants import CASES, banded, slim, steered, thin
 
+CONVOLUTIONS = checks.conv1d, steered, thin, slim, banded
 # The operands that each check's sums are made of. A causal layer's dx is two rounded terms.
 SUMMED = {
     checks.expand_as: ["dy"],
     checks.clip: ["dy"],
-    checks.conv1d: ["x", "dy"],
-    steered: ["x", "dy"],
-    thin: ["x", "dy"],
+    **{check: ["x", "dy"] for check in CONVOLUTIONS},
     checks.conv_transpose1d: ["x", "dy"],
     checks.causal_conv1d: ["x"],
 }
@@ -38,5 +37,6 @@ def sums_exactly(case):
 )
 def test_sums_are_rounded_once(case, fine):
     # The gradient of a float32 parameter shows the errors that a last rounding would hide.
-    options = dict(parameter_dtype=F32) if case.func in (checks.conv1d, steered, thin) else {}
-    case(fine=fine, **options)
+    options = dict(parameter_dtype=F32) if case.func in CONVOLUTIONS else {}
+    # The banded kernels take float16 with no other type.
+    case(fine=fine, **({} if case.func is banded else options))

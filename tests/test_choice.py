@@ -7,6 +7,7 @@ import jax_ops
 from tests.support import BF16, F32, custom_calls
 
 ALL = ["dense", "dense_input_gradient", "dense_weight_gradient"]
+AT_ONCE = ["dense", "dense_backward"]
 NLC = dict(data_format="NLC")
 
 
@@ -22,14 +23,14 @@ def kernels(function, x, w, dtype=BF16):
         ((8, 31999, 512), (512, 512, 3), BF16, dict(stride=2, **NLC), []),
         ((16, 3000, 128), (1280, 128, 3), BF16, dict(padding=1, **NLC), ALL[2:]),
         ((6, 112, 380), (216, 112, 3), BF16, dict(stride=2), ALL),
-        ((32769, 64, 12), (64, 64, 3), BF16, dict(padding=1), ALL),
+        ((32769, 64, 12), (64, 64, 3), BF16, dict(padding=1), AT_ONCE),
         ((16, 128, 16384), (128, 128, 7), BF16, dict(dilation=3, padding=9), ALL),
         ((39, 40, 919), (751, 40, 2), BF16, dict(stride=2), ALL),
-        ((53, 962, 32), (59, 32, 9), BF16, dict(stride=4, padding=4, **NLC), ALL),
+        ((53, 962, 32), (59, 32, 9), BF16, dict(stride=4, padding=4, **NLC), AT_ONCE),
         ((9, 30612, 40), (40, 40, 3), F32, dict(padding=(2, 0), **NLC), ALL),
         ((8, 512, 6249), (512, 512, 3), F32, dict(stride=2, activation="gelu"), []),
         ((1, 384, 20372), (400, 384, 4), BF16, dict(dilation=27, padding=(40, 41)), ALL),
-        ((6, 80, 89), (80, 80, 5), F32, {}, ["dense", "dense_backward"]),
+        ((6, 80, 89), (80, 80, 5), F32, {}, AT_ONCE),
     ],
 )
 def test_the_side_that_is_faster_on_an_h100(x, w, dtype, options, calls):
@@ -41,7 +42,7 @@ def test_the_side_that_is_faster_on_an_h100(x, w, dtype, options, calls):
     [
         ((1280, 80, 3), 16, ALL),
         ((1, 1280, 3), 1, ALL),
-        ((1280, 1, 3), 1, ["dense", "dense_backward"]),
+        ((1280, 1, 3), 1, AT_ONCE),
     ],
 )
 def test_groups_and_single_channels_keep_the_kernels(w, groups, calls):
@@ -73,4 +74,4 @@ def test_vmap_counts_as_more_of_the_batch():
 )
 def test_vast_layers_get_an_answer(x, options):
     function = lambda *xs: jax_ops.conv1d(*xs, **options)
-    assert set(kernels(function, x, (64, 64, 3))) <= set(ALL)
+    assert set(kernels(function, x, (64, 64, 3))) <= {*ALL, *AT_ONCE}

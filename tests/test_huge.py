@@ -84,7 +84,7 @@ NARROW = [
 ]
 
 
-@pytest.mark.emulates("9.0")
+@pytest.mark.emulates("no rings")
 @pytest.mark.parametrize(("kernels", "case"), NARROW, ids=[kernels for kernels, _ in NARROW])
 def test_kernels_for_special_shapes(kernels, case):
     assert kernels_of(*case) >= set(kernels.split())
@@ -106,3 +106,27 @@ def test_ring_kernels_just_within_their_32_bits(x, data_format):
 def test_thin_kernels(x, outs, data_format):
     case = conv(x, (outs, x[1], 7), data_format=data_format)
     assert kernels_of(*case) >= {"Spread", "Gather"}
+
+
+@pytest.mark.parametrize("data_format", ["NCL", "NLC"])
+@pytest.mark.parametrize(
+    ("x", "options"),
+    [
+        ((256, 64, M), {}),
+        ((40, 45, 11 * M + 1), {}),
+        ((16 * M, 64, 12), {}),
+        ((64, 16, 4 * M), dict(dilation=128 * K)),
+        ((16 * K, 4 * K, 131), dict(groups=256)),
+    ],
+)
+def test_the_slim_kernel(x, options, data_format):
+    emulator.steer_slim(1)
+    weight = (x[1], x[1] // options.get("groups", 1), 3)
+    assert "Slim" in kernels_of(*conv(x, weight, data_format=data_format, **options))
+
+
+@pytest.mark.emulates("banded")
+@pytest.mark.parametrize("data_format", ["NCL", "NLC"])
+@pytest.mark.parametrize("x", [(5, 64, 32 * M), (5, 4 * M, 512), (M, 40, 264)])
+def test_the_banded_kernels(x, data_format):
+    assert "Banded" in kernels_of(*depthwise(x, 121, data_format=data_format))

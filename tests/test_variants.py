@@ -11,6 +11,8 @@ import jax_ops
 from tests import checks, emulator, huge
 from tests.lowered import sample
 from tests.support import BF16, F16, F32, F64, FLOATS
+from tests.test_slim import LAYERS as SLIM
+from tests.test_slim import only_slim
 
 INTEGERS = [np.dtype(f"{sign}int{bits}") for sign in ("", "u") for bits in (8, 16, 32, 64)]
 # Rows, long rows, columns and scalar columns; the last two are split between blocks.
@@ -37,7 +39,7 @@ TILED = [
     (1, 264, 8, 9, 16, "NCL"),
     (3, 264, 8, 9, 64, "NLC"),
 ]
-# An H100 gives some of those to the ring kernels, but not these.
+# An H100 gives some of those to the ring or slim kernels, but not these.
 PAST_RINGS = [
     (40, 1, 264, 1, 48, "NCL"),
     (40, 1, 520, 1, 16, "NCL"),
@@ -48,6 +50,7 @@ PAST_RINGS = [
     (70, 8, 136, 1, 128, "NLC"),
     (70, 8, 264, 1, 64, "NLC"),
     (9, 8, 4104, 9, 32, "NCL"),
+    (17, 72, 4104, 3, 24, "NCL"),
 ]
 # The same, a stride and a type, for which an H100's own plans pick each ring kernel and each way to
 # load, share and store. The emulator steers small layers to them instead.
@@ -121,6 +124,35 @@ def thin_cases():
 
 def thin(*shape, **options):
     emulator.set_gpu("thin")
+    checks.conv1d(*shape, **options)
+
+
+def slim_cases():
+    """Each is large enough for an H100's own plans."""
+    for index, ((batch, channels, length, width), options) in enumerate(SLIM.values()):
+        rows = max(batch, 3_000_000 // (channels * length))
+        for last, data_format in enumerate(["NCL", "NLC"]):
+            chosen = dict(groups=1, dtype=[F16, BF16][(index + last) % 2], data_format=data_format)
+            yield functools.partial(
+                checks.conv1d, rows, channels, length, width, **chosen | options
+            )
+
+
+def slim(*shape, **options):
+    with only_slim(1):
+        checks.conv1d(*shape, groups=1, padding=(1, 1), **options)
+
+
+def banded_cases(batch, channels):
+    for width in (17, 31, 49, 121):
+        for dtype in (F16, BF16):
+            for data_format in ("NCL", "NLC"):
+                options = dict(padding=(width // 2,) * 2, dtype=dtype, data_format=data_format)
+                yield functools.partial(checks.conv1d, batch, channels, 504, width, **options)
+
+
+def banded(*shape, **options):
+    emulator.set_gpu("banded")
     checks.conv1d(*shape, **options)
 
 
@@ -275,10 +307,12 @@ def cases():
 
 
 if jax.default_backend() == "gpu":
-    CASES = [*cases(), *thin_cases(), *hopper_cases()]
+    CASES = [*cases(), *thin_cases(), *hopper_cases(), *slim_cases(), *banded_cases(17, 480)]
 else:
     CASES = [*cases(), *STEERED]
     CASES += [functools.partial(thin, *case.args, **case.keywords) for case in thin_cases()]
+    CASES += [functools.partial(slim, 3, 24, 131, 3, dtype=dtype) for dtype in (F16, BF16)]
+    CASES += [functools.partial(banded, *case.args, **case.keywords) for case in banded_cases(1, 8)]
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.func.__name__)
@@ -297,21 +331,37 @@ def test_every_kernel_is_reached_in_both_thread_orders():
         assert [name for name, count in emulator.launches().items() if count == before[name]] == []
 
 
-def kernels_of(batch, channels, length, width, outs, dtype=F32, parameter_dtype=None, **options):
-    """Takes the arguments of a dense case, and computes nothing."""
-    options = dict(data_format="NCL", implementation="cuda") | options
-    parameters = [
-        huge.array(shape, parameter_dtype or dtype) for shape in [(outs, channels, width), (outs,)]
-    ]
+def kernels_of(
+    batch, channels, length, width, outs=None, dtype=F32, parameter_dtype=None, **options
+):
+    """Takes the arguments of a convolution's case, and computes nothing."""
+    options = dict(data_format="NCL", groups=channels, implementation="cuda") | options
+    weight = (outs or channels, channels // options["groups"], width)
+    parameters = [huge.array(shape, parameter_dtype or dtype) for shape in [weight, weight[:1]]]
     x = huge.signal(options, batch, channels, length, dtype)
     return sample(functools.partial(jax_ops.conv1d, **options), [x, *parameters], 1)
 
 
 @pytest.mark.host
 @pytest.mark.emulates("9.0")
-def test_an_h100_reaches_every_dense_kernel_by_its_own_plans():
+def test_an_h100_reaches_every_kernel_with_an_estimate_by_its_own_plans():
     """Nothing steers a GPU, and its sanitizers see only the kernels that it runs."""
     unused = {name for name in emulator.launches() if "dense" in name and "General" not in name}
-    for case in [*dense_cases(), *thin_cases(), *hopper_cases()]:
+    unused |= {name for name in emulator.launches() if "Banded" in name}
+    for case in [
+        *dense_cases(),
+        *thin_cases(),
+        *hopper_cases(),
+        *slim_cases(),
+        *banded_cases(17, 480),
+    ]:
         unused -= set(kernels_of(*case.args, **case.keywords))
     assert unused == set()
+
+
+@pytest.mark.host
+@pytest.mark.emulates("9.0")
+@pytest.mark.parametrize("case", list(slim_cases()))
+def test_an_h100_gives_the_slim_kernel_the_gradients_of_its_cases(case):
+    kernels = " ".join(kernels_of(*case.args, **case.keywords))
+    assert "Slim" in kernels and "Correlation" not in kernels, kernels

@@ -11,7 +11,7 @@ namespace py = pybind11;
 namespace ops = jax_ops;
 
 // Of a layer with no groups. The two 16-bit types take as long as each other.
-static std::array<double, 3> dense_microseconds(std::array<int64_t, 6> sizes,
+static std::array<double, 4> dense_microseconds(std::array<int64_t, 6> sizes,
                                                 std::array<int64_t, 3> steps, bool channels_last,
                                                 int element_bytes) {
   const auto [batch, channels, outs, length, out_length, width] = sizes;
@@ -43,6 +43,8 @@ PYBIND11_MODULE(_native, module) {
   module.def("reduce_workspace", &ops::reduce::workspace_bytes);
   module.def("product_workspace", &ops::dense::product_workspace_bytes);
   module.def("correlation_workspace", &ops::dense::correlation_workspace_bytes);
+  module.attr("thin_terms") = ops::dense::kThinTerms;
+  module.attr("slim_channels") = ops::dense::kSlimColumns;
   module.def("dense_microseconds", &dense_microseconds);
   module.def("depthwise_workspace", &ops::depthwise::workspace_bytes);
 }

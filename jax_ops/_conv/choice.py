@@ -13,8 +13,6 @@ from jax_ops._core.kernel import Shape, Struct
 
 # Below this many products, a float32 layer's time is that of its launches.
 _FEW_PRODUCTS = 150_000_000
-# With so few channels times taps, one kernel can make both gradients.
-_THIN_TERMS = 16
 # Past this dilation, or any in a weight gradient, XLA can be 10 to 100 times slower than a kernel.
 _WIDEST_DILATION = 16
 # What a symbolic size is taken to be.
@@ -27,6 +25,10 @@ class Direction(enum.IntEnum):
     FORWARD = 0
     INPUT_GRADIENT = 1
     WEIGHT_GRADIENT = 2
+    BOTH_GRADIENTS = 3
+
+
+_GRADIENTS = Direction.INPUT_GRADIENT, Direction.WEIGHT_GRADIENT
 
 
 class Layer(NamedTuple):
@@ -79,12 +81,14 @@ class Layer(NamedTuple):
         if self.weight[1] * self.groups == 1:
             return True
         products = self.batch * self.out_length * math.prod(self.weight)
-        gradients = Direction.INPUT_GRADIENT, Direction.WEIGHT_GRADIENT
         is_small = self.itemsize == 4 and products < _FEW_PRODUCTS
-        is_thin = self.groups == 1 and math.prod(self.weight[1:]) <= _THIN_TERMS
-        if not (is_small or is_thin):
+        is_thin = self.groups == 1 and math.prod(self.weight[1:]) <= native.thin_terms
+        widest = max(self.weight[0] // self.groups, self.weight[1])
+        is_slim = self.itemsize == 2 and widest <= native.slim_channels
+        if not (is_small or is_thin or is_slim):
             return False
-        return len({reason_for_xla(self, each) is None for each in gradients}) == 1
+        sides_agree = len({reason_for_xla(self, each) is None for each in _GRADIENTS}) == 1
+        return sides_agree or _wins_at_once(self)
 
 
 def _xla_microseconds(layer: Layer, direction: Direction) -> float:
@@ -150,10 +154,22 @@ def _kernel_microseconds(layer: Layer, direction: Direction) -> float:
     ]
 
 
+def _wins_at_once(layer: Layer) -> bool:
+    """Whether one kernel for both gradients beats the two apart, each on its own side."""
+    apart = sum(
+        (_xla_microseconds if reason_for_xla(layer, each) else _kernel_microseconds)(layer, each)
+        for each in _GRADIENTS
+    )
+    return _kernel_microseconds(layer, Direction.BOTH_GRADIENTS) < apart
+
+
 def reason_for_xla(layer: Layer, direction: Direction) -> str | None:
     """None for this package's kernel."""
     if layer.is_unrounded:
         return "the kernels for true float32 and float64 are not tuned"
+    if direction == Direction.BOTH_GRADIENTS:
+        reason = reason_for_xla(layer, Direction.WEIGHT_GRADIENT)
+        return reason if reason and not _wins_at_once(layer) else None
     widest = 1 if direction == Direction.WEIGHT_GRADIENT else _WIDEST_DILATION
     if layer.geometry.dilation > widest or not layer.is_comparable:
         return None

@@ -287,7 +287,7 @@ class Backward(_Dense):
         return max(first.workspace(groups, dy, weight, None), second.workspace(groups, x, dy))
 
     def preference(self, groups: int, x: Struct, weight: Struct, dy: Struct) -> str | None:
-        return reason_for_xla(self.layer(groups, x, weight.shape), Direction.WEIGHT_GRADIENT)
+        return reason_for_xla(self.layer(groups, x, weight.shape), Direction.BOTH_GRADIENTS)
 
     def plain(self, x: jax.Array, weight: jax.Array, dy: jax.Array) -> Arrays:
         first, second = self.halves(x, weight)

@@ -31,6 +31,7 @@ GPUS = {
     "9.0": (227 << 10, True),
     "10.0": (227 << 10, False),
 }
+_WISHES = {"no rings": -1, "thin": -2, "banded": -3}  # as in scheduler.h
 
 
 def build(sanitized):
@@ -103,10 +104,11 @@ def exchanges():
 def set_gpu(name):
     """Takes a compute capability, or an H100 without the ring kernels.
 
-    With "no rings" it leaves out the thin kernels too, and with "thin" they take all that they can.
+    With "no rings" it leaves out the thin, slim and banded kernels too. With "thin" or "banded",
+    those take all that they can.
     """
-    if name in ("no rings", "thin"):
-        return steer(-2 if name == "thin" else -1)
+    if name in _WISHES:
+        return steer(_WISHES[name])
     load().steer(0, 0)
     load().set_gpu(*GPUS[name])
 
@@ -117,6 +119,11 @@ def steer(seed, shape=-1):
     load().steer(seed, shape)
     # Plans are remembered by the size of shared memory, so each wish has a size of its own.
     load().set_gpu(shared_bytes + 16 * seed + shape + 2, is_hopper)
+
+
+def steer_slim(seed):
+    """Likewise for the slim kernel."""
+    steer(min(_WISHES.values()) - 1 - seed)
 
 
 def set_reversed(value):

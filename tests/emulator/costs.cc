@@ -1,31 +1,49 @@
-// Stands in for the ring and thin kernels' estimates, so that a test can have any plan on a small
-// layer.
+// Stands in for the ring, slim, thin and banded kernels' estimates, so that a test can have any
+// plan on a small layer.
 #include <cmath>
 #include <random>
 
 #include "ops/dense/ring_sizing.h"
+#include "ops/depthwise/banded_plan.h"
 #include "scheduler.h"
 
 #define cycles_of estimated_cycles
 #include "ops/dense/plan_ring_cost.cc"
+#include "ops/dense/plan_slim_cost.cc"
 #include "ops/dense/plan_thin_cost.cc"
 #undef cycles_of
 
+#define is_worthwhile seems_worthwhile
+#include "ops/depthwise/plan_banded_cost.cc"
+#undef is_worthwhile
+
+bool jax_ops::depthwise::is_worthwhile(const Convolution& conv, const Request& request,
+                                       const BandedPlan& plan) {
+  const int seed = emulator::steering.seed;
+  return seed ? seed == emulator::Steering::kBanded : seems_worthwhile(conv, request, plan);
+}
+
 namespace jax_ops::dense {
 namespace {
+
+// Below 1, and as good as random.
+double lot_of(std::initializer_list<int> traits, std::initializer_list<int> more = {}) {
+  uint64_t hash = emulator::steering.seed;
+  for (const auto& list : {traits, more}) {
+    for (const int trait : list) hash = std::minstd_rand(hash * 31 + trait)() ^ hash >> 7;
+  }
+  return hash % 1000003 / 1e6;
+}
 
 template <typename Plan>
 double steered(const Plan& plan, std::initializer_list<int> traits) {
   const emulator::Steering& wish = emulator::steering;
   if (wish.seed == 0) return estimated_cycles(plan);
   if (wish.seed < 0) return INFINITY;
-  uint64_t hash = wish.seed;
-  for (const auto& list : {{plan.shape, plan.teams, plan.grid.threads, plan.grid.cluster, plan.taps,
-                            plan.x.strips.divisor(), plan.depth},
-                           traits}) {
-    for (const int trait : list) hash = std::minstd_rand(hash * 31 + trait)() ^ hash >> 7;
-  }
-  return 2 * (plan.shape != wish.shape) + hash % 1000003 / 1e6;
+  return 2 * (plan.shape != wish.shape) +
+         lot_of({plan.shape, plan.teams, plan.grid.threads, plan.grid.cluster, plan.taps,
+                 plan.x.strips.divisor(), plan.depth},
+                traits);
 }
 
 template <typename Plan>
@@ -38,6 +56,12 @@ double steered(const Plan& plan) {
 
 double cycles_of(const SpreadPlan& plan) { return steered(plan); }
 double cycles_of(const GatherPlan& plan) { return steered(plan); }
+
+double cycles_of(const SlimPlan& plan) {
+  const int seed = emulator::steering.seed;
+  if (seed >= emulator::Steering::kBanded) return seed ? INFINITY : estimated_cycles(plan);
+  return lot_of({plan.windows, plan.depth, plan.sets, plan.own.period.divisor(), plan.rows});
+}
 
 double cycles_of(const RingProductPlan& plan) {
   return steered(plan, {plan.resident, plan.packed_bytes});

@@ -134,7 +134,8 @@ void run_cluster(int first_block) {
   for (int rank = 0; rank < place.cluster; ++rank) {
     spare_registers[rank] = 0;
     for (int i = rank * kBlockThreads; i < rank * kBlockThreads + place.threads; ++i) {
-      fibers[i].state = State::kReady, fibers[i].shares = 0, fibers[i].held_registers = 128;
+      fibers[i].state = State::kReady, fibers[i].shares = 0,
+      fibers[i].held_registers = std::min(65536 / place.threads & -8, 128);
       fibers[i].products = 0;
       copies_in_flight[i].clear();
     }

@@ -38,7 +38,8 @@ void cluster_barrier();
 // Lets other threads run until `value` is no longer what it is now.
 void await_change(const int& value);
 
-// Gives registers to the block's pool, or waits until it has enough. Threads begin with 128.
+// Gives registers to the block's pool, or waits until it has enough. Threads begin with 128,
+// or their share of a multiprocessor's if that is less.
 void hold_registers(int count);
 
 // That of a block in the running thread's cluster.
@@ -59,6 +60,7 @@ struct Copy {
   void* to;
   int bytes, commits = 0;
   uint32_t words[4] = {};
+  const void* source = nullptr;  // of a store from shared memory
 };
 
 // Those of the running thread.
@@ -79,10 +81,11 @@ struct Gpu {
 extern Gpu gpu;
 
 // Unless `seed` is 0, the ring kernels take all the work that they can, with a random plan of this
-// shape if there is one. If it is negative, they take none. The thin kernels take all that they can
-// if it is kThin, and none if it is anything else but 0.
+// shape if there is one. If it is negative, they take none. The thin or the banded kernels take
+// all that they can if it names them, and the slim one, with a random plan, if it is below those.
+// Each takes none if it is anything else but 0.
 struct Steering {
-  static constexpr int kThin = -2;
+  static constexpr int kThin = -2, kBanded = -3;
 
   int seed, shape;
 };

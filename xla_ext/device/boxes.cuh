@@ -1,5 +1,5 @@
-// Hopper's copy engine, which moves a box of an array to shared memory at one thread's request.
-// The host twin is tests/emulator/device/boxes.cuh.
+// Hopper's copy engine, which moves a box between an array and shared memory at one thread's
+// request. The host twin is tests/emulator/device/boxes.cuh.
 #pragma once
 
 #include <cuda.h>
@@ -33,6 +33,26 @@ inline BoxMap make_map(const Boxes& boxes) {
   if (status != CUDA_SUCCESS)
     throw std::runtime_error("cuTensorMapEncodeTiled failed with error " + std::to_string(status));
   return map;
+}
+
+// The other way, for what was fenced and then passed a barrier. What lies outside the array is left
+// out.
+JAX_OPS_DEVICE void store_box(const void* from, const BoxMap& map, int vector, int line, int plane,
+                              int volume) {
+  JAX_OPS_HOPPER(
+      "cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%1, {%2, %3, %4, %5}], [%0];" ::"r"(
+          shared_address(from)),
+      "l"(&map), "r"(2 * vector), "r"(line), "r"(plane), "r"(volume));
+}
+
+JAX_OPS_DEVICE void store_vectors(void* to, const void* from, int bytes) {
+  JAX_OPS_HOPPER("cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], %2;" ::"l"(to),
+                 "r"(shared_address(from)), "r"(bytes));
+}
+
+// Waits until the thread's stores have read their shared memory.
+JAX_OPS_DEVICE void await_stores() {
+  JAX_OPS_HOPPER("cp.async.bulk.commit_group; cp.async.bulk.wait_group.read 0;" ::);
 }
 
 // Counts the threads and the bytes that arrive, round after round. It lives in shared memory.

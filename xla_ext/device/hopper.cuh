@@ -38,7 +38,19 @@ JAX_OPS_DEVICE void take_registers() {
   JAX_OPS_HOPPER("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kWanted));
 }
 
-// The inverse of `read_matrices`, for four pairs that it rounds to T. If it were given them
+// The inverse of `read_matrices`.
+template <bool kTransposed>
+JAX_OPS_DEVICE void write_matrices(void* row, const uint32_t (&words)[4]) {
+#define JAX_OPS_WRITE(option)                                                      \
+  JAX_OPS_HOPPER("stmatrix.sync.aligned.m8n8.x4" option                            \
+                 ".shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(shared_address(row)), \
+                 "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]))
+  if constexpr (kTransposed) JAX_OPS_WRITE(".trans");
+  if constexpr (!kTransposed) JAX_OPS_WRITE("");
+#undef JAX_OPS_WRITE
+}
+
+// The same for four pairs that it rounds to T. If it were given them
 // rounded, the compiler would round all of a thread's sums ahead of a loop, and run out of
 // registers.
 template <typename T, bool kTransposed>
@@ -87,6 +99,47 @@ JAX_OPS_DEVICE void start_product(float (&sums)[kTiles][N / 2], uint32_t (&a)[kS
         sums[i % kTiles], a[i / kTiles][i % kTiles],
         fixed | (origin + (step + i / kTiles) * (kTransposed ? 16 : 2 * lines)));
   }
+#endif
+  JAX_OPS_HOPPER("wgmma.commit_group.sync.aligned;" ::);
+}
+
+// The same for 16-bit strips `a`, with a vector for each of the four warps' rows. Step i begins at
+// vector `a_vectors[i]` of them.
+template <typename T, int N, int kSteps>
+JAX_OPS_DEVICE void start_shared_product(float (&sums)[1][N / 2], const void* a, int a_lines,
+                                         const int* a_vectors, const void* b, int b_lines,
+                                         int step) {
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+// The sums' operand numbers begin at 5, so five places are taken up before them.
+#define JAX_OPS_SHARED(n, type, rows, columns)                                                   \
+  if constexpr (N == n && std::is_same_v<T, type>)                                               \
+  asm volatile("wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." #type "." #type                 \
+               " {" JAX_OPS_LIST##n "}, %" #rows ", %" #columns ", 1, 1, 1, 0, 0;"               \
+               : "=r"(spare[0]), "=r"(spare[1]), "=r"(spare[2]), "=r"(spare[3]), "=r"(spare[4]), \
+                 JAX_OPS_SUMS##n                                                                 \
+               : "l"(kFixed | (first_a + a_vectors[step])),                                      \
+                 "l"(kFixed | (first_b + 2 * step * b_lines)))
+#define JAX_OPS_EITHER(n, rows, columns) \
+  JAX_OPS_SHARED(n, f16, rows, columns); \
+  JAX_OPS_SHARED(n, bf16, rows, columns)
+  static_assert(N == 16 || N == 32 || N == 48 || N == 64);
+  constexpr uint64_t kFixed = uint64_t{8} << 32;
+  const uint32_t first_a = a_lines << 16 | (shared_address(a) >> 4 & 0x3fff),
+                 first_b = b_lines << 16 | (shared_address(b) >> 4 & 0x3fff);
+  float (&d)[N / 2] = sums[0];
+  uint32_t spare[5];
+  JAX_OPS_UNROLL
+  for (float& sum : d) asm volatile("" : "+f"(sum));
+  JAX_OPS_HOPPER("wgmma.fence.sync.aligned;" ::);
+  JAX_OPS_UNROLL
+  for (int i = 0; i < kSteps; ++i, ++step) {
+    JAX_OPS_EITHER(16, 13, 14);
+    JAX_OPS_EITHER(32, 21, 22);
+    JAX_OPS_EITHER(48, 29, 30);
+    JAX_OPS_EITHER(64, 37, 38);
+  }
+#undef JAX_OPS_EITHER
+#undef JAX_OPS_SHARED
 #endif
   JAX_OPS_HOPPER("wgmma.commit_group.sync.aligned;" ::);
 }

@@ -74,17 +74,26 @@ JAX_OPS_DEVICE uint32_t round_tf32(uint32_t bits) {
   return bits;
 }
 
-// Adds the sums of rows g and g + 8 of a warp's 16-bit tile, as below, to totals 0 and 2.
+// One warp's product of 16 rows and 8 columns, over 16 terms of 16 bits. The rows and the sums are
+// as in `multiply` below, and a lane gives words q and q + 4 of column g.
+template <typename T>
+JAX_OPS_DEVICE void multiply_halves(float* sums, const uint32_t (&a)[4], uint32_t low,
+                                    uint32_t high) {
+#define JAX_OPS_MULTIPLY(type)                                               \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                 \
+      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])           \
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(low), "r"(high))
+  if constexpr (std::is_same_v<T, f16>) JAX_OPS_MULTIPLY("f16");
+  if constexpr (std::is_same_v<T, bf16>) JAX_OPS_MULTIPLY("bf16");
+#undef JAX_OPS_MULTIPLY
+}
+
+// Adds the sums of rows g and g + 8 of such a tile to totals 0 and 2.
 template <typename T>
 JAX_OPS_DEVICE void add_rows(float (&totals)[4], const uint32_t (&a)[4]) {
-#define JAX_OPS_ADD(type, ones)                                              \
-  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                 \
-      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %8}, {%0, %1, %2, %3};" \
-      : "+f"(totals[0]), "+f"(totals[1]), "+f"(totals[2]), "+f"(totals[3])   \
-      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(ones))
-  if constexpr (std::is_same_v<T, f16>) JAX_OPS_ADD("f16", 0x3c003c00);
-  if constexpr (std::is_same_v<T, bf16>) JAX_OPS_ADD("bf16", 0x3f803f80);
-#undef JAX_OPS_ADD
+  constexpr uint32_t kOnes = std::is_same_v<T, f16> ? 0x3c003c00 : 0x3f803f80;
+  multiply_halves<T>(totals, a, kOnes, kOnes);
 }
 
 // One warp's product of 16 rows and 8 columns, over 8 TF32 terms. With g = lane / 4 and

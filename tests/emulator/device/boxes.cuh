@@ -23,6 +23,52 @@ inline BoxMap make_map(const Boxes& boxes) {
   return boxes;
 }
 
+// Calls visit(a vector of the box, its place in the array or null).
+template <typename Visit>
+void each_vector(const void* box, const BoxMap& map, std::array<int64_t, 4> corner, Visit visit) {
+  expect_offset(box, map.swizzled ? 8 * kPanelLineBytes : 128);
+  for (int64_t i = 0; i < map.lines; ++i) {
+    for (int byte = 0; byte < map.line_bytes; byte += kVectorBytes) {
+      const int64_t at[] = {corner[0] * kVectorBytes + byte, corner[1] + i, corner[2], corner[3]};
+      bool exists = true;
+      uint64_t offset = at[0];
+      for (int axis = 0; axis < 4; ++axis) exists &= uint64_t(at[axis]) < map.extents[axis];
+      for (int axis = 1; axis < 4; ++axis) offset += at[axis] * map.strides[axis - 1];
+      visit(static_cast<char*>(const_cast<void*>(box)) + i * map.line_bytes +
+                (map.swizzled ? byte ^ i % 8 * kVectorBytes : byte),
+            exists ? static_cast<char*>(map.data) + offset : nullptr);
+    }
+  }
+}
+
+// A store lands when its thread waits for it, and its source may not change before that.
+inline void begin_store(void* to, const void* from) {
+  emulator::Copy copy{to, kVectorBytes};
+  copy.source = from, read<kVectorBytes>(from, copy.words);
+  emulator::copies().push_back(copy);
+}
+
+inline void store_box(const void* from, const BoxMap& map, int vector, int line, int plane,
+                      int volume) {
+  if (vector < 0 || line < 0) emulator::fault("a store that begins before its array");
+  each_vector(from, map, {vector, line, plane, volume}, [](const char* staged, char* to) {
+    if (to) begin_store(to, staged);
+  });
+}
+
+inline void store_vectors(void* to, const void* from, int bytes) {
+  for (int byte = 0; byte < bytes; byte += kVectorBytes)
+    begin_store(static_cast<char*>(to) + byte, static_cast<const char*>(from) + byte);
+}
+
+inline void await_stores() {
+  for (const emulator::Copy& copy : std::exchange(emulator::copies(), {})) {
+    if (std::memcmp(copy.source, copy.words, copy.bytes))
+      emulator::fault("shared memory changed while a store read it");
+    write<kVectorBytes>(copy.to, copy.words);
+  }
+}
+
 // A destination holds NaN until some thread has waited for its round.
 class Arrivals {
  public:
@@ -49,19 +95,8 @@ class Arrivals {
   void expect(int bytes) { add_bytes(bytes), arrive(); }
 
   void copy_box(void* to, const BoxMap& map, int vector, int line, int plane, int volume) {
-    expect_offset(to, map.swizzled ? 8 * kPanelLineBytes : 128);
-    for (int64_t i = 0; i < map.lines; ++i) {
-      for (int byte = 0; byte < map.line_bytes; byte += kVectorBytes) {
-        const int64_t at[] = {int64_t{vector} * kVectorBytes + byte, line + i, plane, volume};
-        bool exists = true;
-        uint64_t offset = at[0];
-        for (int axis = 0; axis < 4; ++axis) exists &= uint64_t(at[axis]) < map.extents[axis];
-        for (int axis = 1; axis < 4; ++axis) offset += at[axis] * map.strides[axis - 1];
-        start(static_cast<char*>(to) + i * map.line_bytes +
-                  (map.swizzled ? byte ^ i % 8 * kVectorBytes : byte),
-              exists ? static_cast<char*>(map.data) + offset : nullptr);
-      }
-    }
+    each_vector(to, map, {vector, line, plane, volume},
+                [&](char* staged, const char* from) { start(staged, from); });
   }
 
   void copy_vectors(void* to, const void* from, int bytes) {

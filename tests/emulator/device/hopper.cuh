@@ -31,11 +31,9 @@ void take_registers() {
   expect_hopper(), emulator::hold_registers(kWanted);
 }
 
-template <typename T, bool kTransposed>
-void write_rounded(void* row, const float* pairs) {
-  std::array<uint32_t, 4> words;
-  for (int i = 0; i < 4; ++i) words[i] = round_pair<T>(pairs[2 * i], pairs[2 * i + 1]);
-  const auto* lanes = emulator::share_with_warp(words);
+template <bool kTransposed>
+void write_matrices(void* row, const uint32_t (&words)[4]) {
+  const auto* lanes = emulator::share_with_warp(std::to_array(words));
   const int matrix = lane_index() / 8, own = lane_index() % 8;
   uint16_t elements[8];
   for (int i = 0; i < 8; ++i) {
@@ -44,6 +42,13 @@ void write_rounded(void* row, const float* pairs) {
   }
   expect_aligned(row, sizeof(elements));
   std::memcpy(row, elements, sizeof(elements));
+}
+
+template <typename T, bool kTransposed>
+void write_rounded(void* row, const float* pairs) {
+  uint32_t words[4];
+  for (int i = 0; i < 4; ++i) words[i] = round_pair<T>(pairs[2 * i], pairs[2 * i + 1]);
+  write_matrices<kTransposed>(row, words);
 }
 
 constexpr uint32_t strip_offset(uint32_t lines, uint32_t line, uint32_t byte) {
@@ -59,6 +64,22 @@ void start_product(float (&sums)[kTiles][N / 2], uint32_t (&a)[kSteps][kTiles][4
     multiply_tile<T, kTransposed, strip_offset>(sums[i % kTiles], a[i / kTiles][i % kTiles],
                                                 static_cast<const char*>(b), lines,
                                                 step + i / kTiles, N);
+  }
+}
+
+template <typename T, int N, int kSteps>
+void start_shared_product(float (&sums)[1][N / 2], const void* a, int a_lines, const int* a_vectors,
+                          const void* b, int b_lines, int step) {
+  expect_offset(a, kVectorBytes), expect_offset(b, kVectorBytes);
+  ++emulator::open_products();
+  const int row = thread_index() / kWarp % 4 * 16 + lane_index() % 16;
+  for (const int end = step + kSteps; step < end; ++step) {
+    uint32_t words[4];
+    read_matrices<false>(static_cast<const char*>(a) +
+                             (a_vectors[step] + lane_index() / 16 * a_lines + row) * kVectorBytes,
+                         words);
+    multiply_tile<T, false, strip_offset>(sums[0], words, static_cast<const char*>(b), b_lines,
+                                          step, N);
   }
 }
 

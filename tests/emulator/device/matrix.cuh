@@ -78,6 +78,23 @@ void add_rows(float (&totals)[4], const uint32_t (&a)[4]) {
   }
 }
 
+template <typename T>
+[[gnu::noinline]] void multiply_halves(float* sums, const uint32_t (&a)[4], uint32_t low,
+                                       uint32_t high) {
+  const auto* lanes = emulator::share_with_warp(std::array{a[0], a[2], a[1], a[3], low, high});
+  for (int k = 0; k < 16 && !emulator::sampled_accesses; ++k) {
+    const auto term = [&](int line, int first) {
+      return tensor_element<T>(
+          reinterpret_cast<const T*>(&lanes[4 * line + k / 2 % 4][first + k / 8]) + k % 2);
+    };
+    const float rows[] = {term(lane_index() / 4, 0), term(lane_index() / 4, 2)};
+    for (int column = 0; column < 2; ++column) {
+      const float factor = term(lane_index() % 4 * 2 + column, 4);
+      sums[column] += rows[0] * factor, sums[column + 2] += rows[1] * factor;
+    }
+  }
+}
+
 [[gnu::noinline]] inline void multiply_pairs(float* upper_sums, float* lower_sums,
                                              const uint32_t* upper, const uint32_t* lower,
                                              const uint32_t* column) {

@@ -41,6 +41,7 @@ void run(const Call& call, const ProductRoute& route, const Buffer& workspace) {
   if (const auto* small = std::get_if<SmallPlan>(&plan)) return launch(call.stream, *small);
   if (const auto* spread = std::get_if<SpreadPlan>(&plan)) return launch(call.stream, *spread);
   if (const auto* gather = std::get_if<GatherPlan>(&plan)) return launch(call.stream, *gather, {});
+  if (const auto* slim = std::get_if<SlimPlan>(&plan)) return launch(call.stream, *slim, {});
   if (const auto* resident = std::get_if<ResidentPlan>(&plan))
     return launch(call.stream, p, *resident, workspace.data);
   if (const auto* ring = std::get_if<RingProductPlan>(&plan))
@@ -80,7 +81,8 @@ void sum_in_parts(const Call& call, Correlation c, int64_t parts, const Buffer& 
   partials.finish(call.stream);
 }
 
-void run(const Call& call, const Correlation& c, const GatherPlan& plan, const Buffer& workspace) {
+template <typename Plan>
+void run(const Call& call, const Correlation& c, const Plan& plan, const Buffer& workspace) {
   sum_in_parts(call, c, plan.parts, workspace,
                [&](const Correlation& staged) { launch(call.stream, plan, staged.sums); });
 }
@@ -120,7 +122,7 @@ void handle_forward(const Call& call) {
           "there is no activation to have an input");
   p.before = before.data;
   const Buffer& workspace = call.results[2];
-  if (y.elements() != 0) run(call, route(p, workspace.bytes(), current_gpu()), workspace);
+  if (y.elements() != 0) run(call, route_forward(p, workspace.bytes(), current_gpu()), workspace);
 }
 
 // (dy, weight, bias?) -> (dx, workspace?). With a bias, this is a transposed convolution.
@@ -169,6 +171,7 @@ void handle_backward(const Call& call) {
   const auto both = route_backward(p, c, workspace.bytes(), max_parts(c, workspace), current_gpu());
   if (const auto* small = std::get_if<SmallPlan>(&both)) return launch(call.stream, *small);
   if (const auto* gather = std::get_if<GatherPlan>(&both)) return run(call, c, *gather, workspace);
+  if (const auto* slim = std::get_if<SlimPlan>(&both)) return run(call, c, *slim, workspace);
   if (const auto* fan = std::get_if<FanPlan>(&both)) {
     return sum_in_parts(call, c, fan->parts, workspace, [&](const Correlation& staged) {
       launch(call.stream, staged, *fan, p.weight, dx.data);

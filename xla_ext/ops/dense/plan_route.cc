@@ -34,21 +34,7 @@ void consider(CorrelationRoute& best, const std::optional<Plan>& plan) {
   if (plan && plan->cycles < best.cycles) best = {*plan, plan->cycles};
 }
 
-std::vector<ProductRoute> route_phases(const Product& p, int64_t workspace_bytes, Gpu gpu) {
-  if (const auto whole = transposed_at_once(p, p.y, p.x)) {
-    ProductRoute best{*whole, General{}, INFINITY};
-    consider(best, *whole, plan_product(*whole, workspace_bytes, gpu.shared_bytes));
-    if (gpu.is_hopper) consider(best, *whole, plan_ring(*whole, workspace_bytes, gpu.shared_bytes));
-    if (best.cycles < INFINITY) return {best};
-  }
-  std::vector<ProductRoute> routes;
-  for (const Product& part : transposed(p, p.y, p.x))
-    routes.push_back(route(part, workspace_bytes, gpu));
-  return routes;
-}
-
-}  // namespace
-
+// For a convolution, or some phases of a transposed one.
 ProductRoute route(const Product& p, int64_t workspace_bytes, Gpu gpu) {
   ProductRoute best{p, General{}, INFINITY};
   const auto part = folded(p);
@@ -68,6 +54,27 @@ ProductRoute route(const Product& p, int64_t workspace_bytes, Gpu gpu) {
   return best;
 }
 
+std::vector<ProductRoute> route_phases(const Product& p, int64_t workspace_bytes, Gpu gpu) {
+  if (const auto whole = transposed_at_once(p, p.y, p.x)) {
+    ProductRoute best{*whole, General{}, INFINITY};
+    consider(best, *whole, plan_product(*whole, workspace_bytes, gpu.shared_bytes));
+    if (gpu.is_hopper) consider(best, *whole, plan_ring(*whole, workspace_bytes, gpu.shared_bytes));
+    if (best.cycles < INFINITY) return {best};
+  }
+  std::vector<ProductRoute> routes;
+  for (const Product& part : transposed(p, p.y, p.x))
+    routes.push_back(route(part, workspace_bytes, gpu));
+  return routes;
+}
+
+}  // namespace
+
+ProductRoute route_forward(const Product& p, int64_t workspace_bytes, Gpu gpu) {
+  ProductRoute best = route(p, workspace_bytes, gpu);
+  if (gpu.is_hopper) consider(best, p, plan_slim(p, gpu.shared_bytes));
+  return best;
+}
+
 CorrelationRoute route(const Correlation& c, int64_t max_parts, Gpu gpu) {
   CorrelationRoute best{General{}, INFINITY};
   consider(best, plan_correlation(c, max_parts, gpu.shared_bytes));
@@ -79,9 +86,10 @@ CorrelationRoute route(const Correlation& c, int64_t max_parts, Gpu gpu) {
 
 std::vector<ProductRoute> route_transposed(const Product& p, int64_t workspace_bytes, Gpu gpu) {
   const std::vector<ProductRoute> routes = route_phases(p, workspace_bytes, gpu);
-  const auto gather = plan_gather_transposed(p, nullptr, INT32_MAX);
-  if (gather && gather->cycles < cycles_of(routes)) return {{p, *gather, gather->cycles}};
-  return routes;
+  ProductRoute whole{p, General{}, cycles_of(routes)};
+  consider(whole, p, plan_gather_transposed(p, nullptr, INT32_MAX));
+  if (gpu.is_hopper) consider(whole, p, plan_slim_transposed(p, nullptr, 0, gpu.shared_bytes));
+  return std::holds_alternative<General>(whole.plan) ? routes : std::vector{whole};
 }
 
 BackwardRoute route_backward(const Product& p, const Correlation& c, int64_t workspace_bytes,
@@ -94,12 +102,13 @@ BackwardRoute route_backward(const Product& p, const Correlation& c, int64_t wor
   };
   const std::vector<Product> parts = transposed(p, p.y, p.x);
   if (parts.size() == 1) offer(plan_small(&parts[0], &c, gpu.shared_bytes));
+  if (gpu.is_hopper) offer(plan_slim_transposed(p, &c, max_parts, gpu.shared_bytes));
   const auto fan = plan_fan(c, max_parts, gpu.shared_bytes);
   if (!fan || c.outs <= kMostOutsOverFan) offer(plan_gather_transposed(p, &c, max_parts));
   return fan && std::holds_alternative<std::monostate>(best) ? *fan : best;
 }
 
-std::array<double, 3> estimate_microseconds(const Convolution& conv) {
+std::array<double, 4> estimate_microseconds(const Convolution& conv) {
   Product p = product_of(conv, 1);
   p.weight.type = p.type;
   const auto room = [&](int64_t outs, int64_t channels) {
@@ -109,9 +118,11 @@ std::array<double, 3> estimate_microseconds(const Convolution& conv) {
   const Correlation c{p, p.y, {{{nullptr, p.type, sums}}}};
   const int64_t max_parts = reduce::parts_that_fit(
       correlation_workspace_bytes(p.batch * p.count, sums, false), sums, p.type);
-  return {route(p, room(p.outs, p.channels), kH100).cycles / kCyclesOfMicrosecond,
+  const auto slim = plan_slim_transposed(p, &c, max_parts, kH100.shared_bytes);
+  return {route_forward(p, room(p.outs, p.channels), kH100).cycles / kCyclesOfMicrosecond,
           cycles_of(route_transposed(p, room(p.channels, p.outs), kH100)) / kCyclesOfMicrosecond,
-          route(c, max_parts, kH100).cycles / kCyclesOfMicrosecond};
+          route(c, max_parts, kH100).cycles / kCyclesOfMicrosecond,
+          (slim ? slim->cycles : INFINITY) / kCyclesOfMicrosecond};
 }
 
 }  // namespace jax_ops::dense

@@ -5,6 +5,7 @@
 #include <variant>
 
 #include "ops/dense/ring_plan.h"
+#include "ops/dense/slim_plan.h"
 #include "ops/dense/thin_plan.h"
 
 namespace jax_ops::dense {
@@ -21,7 +22,7 @@ struct General {};
 struct ProductRoute {
   Product product;
   std::variant<General, SmallPlan, ResidentPlan, ProductPlan, RingProductPlan, SpreadPlan,
-               GatherPlan>
+               GatherPlan, SlimPlan>
       plan;
   double cycles;
 };
@@ -31,18 +32,19 @@ struct CorrelationRoute {
   double cycles;
 };
 
-ProductRoute route(const Product&, int64_t workspace_bytes, Gpu);
+ProductRoute route_forward(const Product&, int64_t workspace_bytes, Gpu);
 CorrelationRoute route(const Correlation&, int64_t max_parts, Gpu);
 
 // `p` is the convolution from dx to dy. The routes run in turn.
 std::vector<ProductRoute> route_transposed(const Product& p, int64_t workspace_bytes, Gpu);
 
 // One kernel for both gradients, or none if their own routes are faster.
-using BackwardRoute = std::variant<std::monostate, SmallPlan, FanPlan, GatherPlan>;
+using BackwardRoute = std::variant<std::monostate, SmallPlan, FanPlan, GatherPlan, SlimPlan>;
 BackwardRoute route_backward(const Product& p, const Correlation&, int64_t workspace_bytes,
                              int64_t max_parts, Gpu);
 
-// What an H100 would take for y, dx and dweight of a layer with one set, and float32 as TF32.
-std::array<double, 3> estimate_microseconds(const Convolution&);
+// What an H100 would take for a layer with one set, and float32 as TF32: for y, for dx, for
+// dweight, and for both gradients in the slim kernel, which is infinity if that cannot make them.
+std::array<double, 4> estimate_microseconds(const Convolution&);
 
 }  // namespace jax_ops::dense

@@ -1,4 +1,5 @@
 #include "ffi/convolution.h"
+#include "ops/depthwise/banded_plan.h"
 #include "ops/depthwise/plan.h"
 #include "ops/depthwise/tiled_plan.h"
 #include "ops/reduce/buffers.h"
@@ -43,6 +44,11 @@ Problem read_problem(const Call& call, const Groups& groups, const Buffer& x, co
   return {conv, arrays, {false, state.present, taps.present, shared, 1}};
 }
 
+std::optional<BandedPlan> banded_plan(const Problem& problem) {
+  const auto plan = plan_banded(problem.conv, problem.request, problem.arrays.weight.type);
+  return plan && runs_banded() ? plan : std::nullopt;
+}
+
 template <typename Use>
 void with_plan(const Problem& problem, Use use) {
   if (const auto causal = plan_causal(problem.conv, problem.request)) return use(*causal);
@@ -78,8 +84,11 @@ void handle_forward(const Call& call) {
   }
   if (y.elements() == 0) return;
   if (next_state) return launch_step(call.stream, conv, problem.arrays, next_state.data);
-  with_plan(problem,
-            [&](const auto& plan) { launch_forward(call.stream, conv, plan, problem.arrays); });
+  const auto run = [&](const auto& plan) {
+    launch_forward(call.stream, conv, plan, problem.arrays);
+  };
+  const auto banded = banded_plan(problem);
+  banded ? run(*banded) : with_plan(problem, run);
 }
 
 // (x?, weight, bias?, state?, taps?, dy) -> (dx?, dweight?, dbias?, dstate?, workspace?)
@@ -136,6 +145,7 @@ void handle_backward(const Call& call) {
     launch_backward(call.stream, conv, plan, problem.arrays);
     partials.finish(call.stream);
   };
+  if (const auto banded = banded_plan(problem)) return run(*banded);
   const auto mirror = dx && dweight && !plan_spaced(conv, problem.request)
                           ? plan_mirrored(conv, problem.request)
                           : std::nullopt;

@@ -1,4 +1,5 @@
-// Eight families of kernel serve the depthwise convolution, and the first that fits is taken:
+// Nine families of kernel serve the depthwise convolution, and the first that fits is taken:
+// - banded (banded_plan.h): many taps in 16 bits, on Hopper's tensor cores.
 // - causal: channels first, with a few taps that all lie behind their output.
 // - short: channels first, with rows so short that a thread takes whole ones.
 // - spaced: channels first, dilated by whole vectors. A thread loads a vector for each tap.

@@ -1,0 +1,149 @@
+"""16-bit dense layers with few channels in a group, on plans that are drawn at random."""
+
+import contextlib
+import functools
+from unittest import mock
+
+import hypothesis
+import hypothesis.strategies as st
+import jax
+import numpy as np
+import pytest
+
+import jax_ops
+from jax_ops._conv import choice, dense
+from tests import checks, emulator, reference
+from tests.support import BF16, F16, F32, assert_exact, integers, only_kernels, value_and_gradients
+
+FORMATS = ["NCL", "NLC"]
+SIZES = st.sampled_from([5, 8, 9, 16, 16, 22, 24, 32, 45, 48, 64])
+# (batch, channels, length, width) and options, for each way to cut, read and store a tile.
+LAYERS = {
+    "aligned": ((2, 64, 264, 3), dict(padding=(1, 1))),
+    "odd": ((3, 45, 131, 3), dict(outs=51, padding=(2, 0))),
+    "even": ((2, 22, 202, 2), dict(outs=38, padding=(0, 5))),
+    "many taps": ((1, 32, 701, 11), dict(dilation=5, padding=(25, 25))),
+    "short rows": ((41, 24, 12, 3), dict(outs=9, padding=(1, 1))),
+    "short strided rows": ((23, 9, 13, 5), dict(outs=16, stride=3, padding=(4, 1))),
+    "strided": ((2, 16, 400, 4), dict(outs=32, stride=2, padding=(2, 1))),
+    "phases without taps": ((2, 32, 600, 3), dict(outs=48, stride=5, padding=(1, 0))),
+    "dilated": ((1, 48, 2048, 3), dict(outs=24, dilation=128, padding=(128, 128))),
+    "causal dilated": ((1, 27, 2047, 3), dict(dilation=128, padding=(256, 0))),
+    "whole sets": ((2, 96, 136, 5), dict(groups=6, padding=(2, 2))),
+    "ragged sets": ((2, 80, 253, 3), dict(groups=2, outs=48, padding=(1, 1))),
+    "tiles of padding": ((2, 31, 451, 3), dict(padding=(1, 550))),
+    "activated": ((2, 16, 136, 3), dict(outs=40, padding=(1, 1), activation="relu")),
+}
+
+
+@contextlib.contextmanager
+def only_slim(seed, *others):
+    """A GPU makes its own plans. Both gradients share a call, whatever XLA would take for one."""
+    if jax.default_backend() != "gpu":
+        emulator.steer_slim(seed)
+    with (
+        mock.patch.object(choice, "_wins_at_once", lambda _: True),
+        only_kernels("dense", "Slim", *others),
+    ):
+        yield
+
+
+@pytest.mark.parametrize("data_format", FORMATS)
+@pytest.mark.parametrize("name", LAYERS)
+def test_the_slim_kernel_does_all_the_work(name, data_format):
+    shape, options = LAYERS[name]
+    with only_slim(len(name)):
+        checks.conv1d(*shape, **{"groups": 1, **options}, dtype=BF16, data_format=data_format)
+
+
+@pytest.mark.parametrize("data_format", FORMATS)
+@hypothesis.given(data=st.data())
+def test_any_shape(data_format, data):
+    draw = lambda *options: data.draw(st.sampled_from(options))
+    groups, width, stride = draw(1, 1, 1, 2, 4), draw(1, 2, 3, 3, 4), draw(1, 1, 1, 2, 3)
+    dilation = draw(1, 1, 2, 16, 64) if stride == 1 else 1
+    reach, dtype = (width - 1) * dilation, draw(F16, BF16)
+    with only_slim(data.draw(st.integers(0, 1000))):
+        checks.conv1d(
+            draw(1, 2, 7),
+            groups * data.draw(SIZES),
+            reach + draw(1, 8, 12, 33, 64, 136, 203),
+            width,
+            outs=groups * data.draw(SIZES),
+            groups=groups,
+            dtype=dtype,
+            parameter_dtype=draw(dtype, F32, BF16),
+            data_format=data_format,
+            stride=stride,
+            dilation=dilation,
+            padding=(draw(0, reach // 2, reach), draw(0, 0, reach // 2, 8, 70)),
+            bias=draw(True, False),
+            activation=draw(None, None, "relu"),
+        )
+
+
+@pytest.mark.parametrize("data_format", FORMATS)
+@pytest.mark.parametrize("shape", [(37, 8, 520, 3), (301, 9, 9, 3)], ids=["long", "short"])
+def test_one_block_takes_dozens_of_tiles(shape, data_format):
+    """With no workspace, there is no room for the sums of a second block."""
+    with only_slim(1), mock.patch.object(dense.Backward, "workspace", lambda *_: 0):
+        checks.conv1d(*shape, groups=1, padding=(1, 1), dtype=BF16, data_format=data_format)
+
+
+@pytest.mark.parametrize("data_format", FORMATS)
+@pytest.mark.parametrize(
+    ("channels", "outs", "width", "stride"), [(128, 64, 4, 2), (40, 9, 16, 8), (16, 32, 5, 3)]
+)
+def test_upsampling(channels, outs, width, stride, data_format):
+    options = dict(outs=outs, groups=1, stride=stride, padding=(1, 2), data_format=data_format)
+    with only_slim(width, "Correlation", "Product", "Weights"):
+        checks.conv_transpose1d(2, channels, 72, width, dtype=F16, **options)
+
+
+@pytest.mark.parametrize("data_format", FORMATS)
+@pytest.mark.parametrize(
+    ("length", "options"),
+    [
+        (136, dict(padding=(0, 0))),
+        (131, dict(padding=(2, 0), stride=2)),
+        (12, dict(padding=(1, 1))),
+        (1200, dict(padding=(576, 576), dilation=576)),
+    ],
+    ids=["valid", "strided", "short", "dilated"],
+)
+def test_nan_reaches_only_its_windows_and_taps(length, options, data_format):
+    """Each NaN has a channel and a row of its own."""
+    x, w = integers(0, (5, 9, length), BF16), integers(1, (8, 9, 3), BF16)
+    for i, position in enumerate([0, 1, length // 2, -2, -1]):
+        x[i, 2 * i, position] = np.nan
+    x = x.swapaxes(1, 2) if data_format == "NLC" else x
+    expected, pull_back = reference.conv1d(x, w, data_format=data_format, **options)
+    dy = integers(2, expected.shape, BF16)
+    function = functools.partial(
+        jax_ops.conv1d, implementation="cuda", data_format=data_format, **options
+    )
+    with only_slim(length):
+        y, gradients = value_and_gradients(function, [x, w], dy)
+    for actual, wanted in zip((y, *gradients), (expected, *pull_back(dy)), strict=False):
+        assert_exact(actual, wanted, BF16)
+
+
+@pytest.mark.parametrize("in_axes", [(0, None), (None, 0), (0, 0)], ids=str)
+@pytest.mark.parametrize("shape", [(2, 136, 16), (5, 11, 16), (3, 37, 7)], ids=str)
+def test_vmap(shape, in_axes):
+    """Each of the three has gradients of its own, whatever it shares with the others."""
+    xs, dys = integers(0, (3, *shape), BF16), integers(2, (3, *shape), BF16)
+    ws = integers(1, (3, shape[2], shape[2], 3), BF16)
+    options = dict(padding=(1, 1), data_format="NLC")
+    function = functools.partial(jax_ops.conv1d, implementation="cuda", **options)
+    inputs = [
+        array if axis == 0 else array[0] for array, axis in zip((xs, ws), in_axes, strict=True)
+    ]
+    each = jax.vmap(lambda x, w, dy: value_and_gradients(function, [x, w], dy), (*in_axes, 0))
+    with only_slim(shape[1]):
+        results = jax.tree.leaves(each(*inputs, dys))
+    for i in range(3):
+        x, w = (array[i if axis == 0 else 0] for array, axis in zip((xs, ws), in_axes, strict=True))
+        expected, pull_back = reference.conv1d(x, w, **options)
+        for actual, wanted in zip(results, (expected, *pull_back(dys[i])), strict=False):
+            assert_exact(actual[i], wanted, BF16)

@@ -1,0 +1,134 @@
+// Hopper's kernel for a *slim* layer: a 16-bit one with few channels in a set. Such a layer is
+// bound by memory, so a block keeps its weights, reads each tile of x and dy once whatever its
+// alignment, and makes from it the product, or the product and the parameters' gradients.
+#pragma once
+
+#include "ops/dense/plan.h"
+
+namespace jax_ops::dense {
+
+// Two teams turn tiles and one copies them. Four multiply, of which the last two make the
+// correlation if there is one.
+inline constexpr int kSlimTurners = 2 * kTeamThreads, kSlimMultiplierTeams = 4,
+                     kSlimCorrelationTeams = 2;
+inline constexpr int kSlimThreads = kSlimTurners + (1 + kSlimMultiplierTeams) * kTeamThreads;
+inline constexpr int kSlimColumns = 64, kSlimTaps = 32, kSlimSteps = 64, kSlimStride = 8;
+// A strip has one vector, an octet of channels, in each of its slots. A step takes two strips, or
+// as many slots as they have channels.
+inline constexpr int kOctet = 8, kSlimStep = 16;
+inline constexpr int kSlimDepth = 3, kSlimRecords = 32, kSlimRecordBytes = 48;
+inline constexpr uint16_t kNowhere = 0xffff;
+
+// How many jobs' sums a team of the correlation can hold.
+JAX_OPS_INLINE constexpr int slim_jobs(int columns) { return 2 * kSlimColumns / columns; }
+
+// A tile's part of a signal is `count` runs of positions: one in a long row, several whole rows, or
+// pieces of a row that lie a dilation apart. Laid end to end, they begin `period` places apart, and
+// the first `skip` places of each are padding.
+struct Runs {
+  SmallDivider period;
+  int count, length, skip;
+  int first, scale;    // the tile of window t begins at position first + t * scale
+  int step, row_step;  // from one run to the next
+};
+
+// Those runs as lines of adjacent elements in memory, and their copy in shared memory. Each pitch
+// equals its stride modulo a vector, so both are aligned alike. These count elements.
+struct Spans {
+  Signal signal;
+  int64_t size;  // of the whole array
+  Runs runs;
+  int channels;  // of the block
+  int run_stride, line_stride;
+  int run_pitch, line_pitch, position_pitch, channel_pitch;
+  int unit;  // a line has so many elements for each position of its run; if 0, it is one position
+  SmallDivider lines;  // of a run
+  int vectors;         // that a line can touch
+  bool aligned;        // every line is whole vectors
+  // Unless there are none, a run travels as `boxes`, which begin so many positions apart.
+  int boxes, box_lines, box_positions, box_pitch;
+  bool swizzled;
+  int first_copier, copiers;  // warps
+  int offset, bytes;          // of the first copy, and from one to the next
+};
+
+// How turners read spans: as aligned ones with channels first or last, or else element by element
+// or word by word. The first two arrive as boxes, and the others a line at a time.
+enum class Reading { kMatrices, kVectors, kElements, kWords };
+
+// The same runs as the tensor cores read them. With a stride, each phase has slots of its own.
+struct SlimInput : Spans {
+  int lead;  // the places before the tile's first window
+  int places, strips, strip_slots, phase_slots;
+  SmallDivider phases;
+  Reading reading;
+  // A turner's task is one place of `pairs` pairs of strips. A table says where each task lies.
+  int pairs, tasks;
+  SmallDivider task_places;
+  int table_offset, keys_offset, strips_offset, strips_bytes;
+};
+
+// A job is one phase of kTileRows windows, set by set. The weights are strips, with a slot
+// for each column and one to spare, in the order of the sets and then of the steps.
+struct SlimProduct {
+  int teams, columns, channels, outs, phases, taps, steps_of_tap, jobs;
+  SmallDivider row_tiles;
+  int phase_steps[kSlimStride + 1];  // where each phase's begin
+  int step_slots[kSlimSteps];        // where each step's rows begin in a set's strips
+  uint8_t tap_steps[kSlimTaps];      // where each tap's begin
+  int weights_offset, set_bytes, biases_offset;
+  int places_offset;  // of a table: where in the result's spans a thread puts the sums of each job
+  Operand weight, bias;
+  int set_stride, out_stride, channel_stride;  // in the weights
+  SmallDivider inner, outer;  // pairs of channels and columns, in their order there
+  Activation activation;
+  void* before;
+  Spans result;
+  int results;  // 2 with `before`
+  bool has_matrices;
+};
+
+// A job is eight units, each a strip of x at one tap, by the outs of one set.
+struct SlimCorrelation {
+  int columns, channels, outs, taps, jobs, units;
+  SmallDivider jobs_of_set, octets;
+  uint16_t slots[kSlimTaps];  // where each tap's windows begin in a strip of x
+  int first_slot;             // of the tile's own windows in dy
+  int masks_offset;
+  // In the end the sums take the inputs' place, with a line for each out, and then dbias.
+  int staged_offset, staged_pitch;
+  reduce::SumPair sums;
+};
+
+// A block has `sets` sets of one group, and takes every `parts`-th of the `items`, which are tiles
+// of `windows`. The product reads the first input. The correlation reads dy from it, and x from the
+// second.
+struct SlimPlan {
+  device::Grid grid;
+  Type type;
+  bool correlates;
+  int windows, items, parts, depth, batch, sets;
+  SmallDivider set_tiles, groups, window_tiles;
+  // So many tiles lie side by side within a dilation, and then the next begin `leap` windows on.
+  SmallDivider abreast;
+  int leap, rows;
+  Runs own;  // the tile's windows
+  SlimInput inputs[2];
+  SlimProduct product;
+  SlimCorrelation correlation;
+  int records_offset, arrivals_offset;
+  float cycles;  // an estimate
+};
+
+// Each is empty if the kernel cannot do it.
+std::optional<SlimPlan> plan_slim(const Product&, int shared_bytes);
+
+// `p` is the convolution from dx to dy. With a correlation, the plan makes all gradients.
+std::optional<SlimPlan> plan_slim_transposed(const Product& p, const Correlation*,
+                                             int64_t max_parts, int shared_bytes);
+
+double cycles_of(const SlimPlan&);
+
+void launch(device::Stream, SlimPlan, const reduce::SumPair& staged);
+
+}  // namespace jax_ops::dense

@@ -1,0 +1,64 @@
+// The slim kernel's weights and biases as it keeps them, with zeros for channels and outs past the
+// last.
+#pragma once
+
+#include "device/span.cuh"
+#include "ops/dense/slim_tile.cuh"
+
+namespace jax_ops::dense {
+
+// A thread takes a pair of channels of an out, tap by tap. The weights are W, and are kept as T.
+template <typename T, typename W>
+JAX_OPS_DEVICE void stage_weights(const SlimPlan& plan, int64_t origin, Team team) {
+  constexpr int kBatch = 4, kLine = 128 / sizeof(W);
+  const SlimProduct& p = plan.product;
+  const W* weights = static_cast<const W*>(p.weight.data) + origin;
+  if (team.lane * kLine < plan.sets * p.set_stride) device::prefetch(weights + team.lane * kLine);
+  const int slots = p.columns + 1;
+  const bool outs_inner = p.out_stride < p.channel_stride;
+  JAX_OPS_ROLLED
+  for (int i = team.lane; i < plan.sets * p.columns * p.steps_of_tap * kOctet; i += team.size) {
+    const auto [lines_before, inner] = p.inner.divide(i);
+    const auto [set, outer] = p.outer.divide(lines_before);
+    const int out = outs_inner ? inner : outer, pair = outs_inner ? outer : inner;
+    const int channels = out < p.outs ? p.channels - 2 * pair : 0;
+    const W* from =
+        weights + (set * p.set_stride + out * p.out_stride + 2 * pair * p.channel_stride);
+    T* to = shared_at<T>(p.weights_offset + set * p.set_bytes) + (pair / 4 * slots + out) * kOctet +
+            pair % 4 * 2;
+    JAX_OPS_ROLLED
+    for (int tap = 0; tap < p.taps; tap += kBatch, from += kBatch) {
+      Pack<W, 1> values[kBatch][2] = {};
+      JAX_OPS_UNROLL
+      for (int j = 0; j < 2 * kBatch; ++j)
+        values[j / 2][j % 2].load_if(j % 2 < channels && tap + j / 2 < p.taps,
+                                     from + j % 2 * p.channel_stride + j / 2);
+      JAX_OPS_UNROLL
+      for (int j = 0; j < kBatch; ++j) {
+        const float both[] = {values[j][0][0], values[j][1][0]};
+        if (tap + j < p.taps)
+          Pack<T, 2>::of(both).store_shared(to + p.tap_steps[tap + j] * slots * kSlimStep);
+      }
+    }
+  }
+}
+
+template <typename T>
+JAX_OPS_DEVICE void stage_parameters(const SlimPlan& plan, Team team) {
+  const SlimProduct& p = plan.product;
+  const SlimBlock block(plan);
+  const int first_set = block.set_tile * plan.sets;
+  // Each pair of biases is there twice, as a lane's first sums.
+  const int out = team.lane / 4 * 2 + team.lane % 2;
+  const float bias = out < plan.sets * p.outs
+                         ? load_bias<float>(p.bias, block.group, first_set * p.outs + out)
+                         : 0;
+  const int64_t origin = block.group * p.weight.group_stride + int64_t{first_set} * p.set_stride;
+  if (p.weight.type == Type::kF16) stage_weights<T, f16>(plan, origin, team);
+  if (p.weight.type == Type::kBF16) stage_weights<T, bf16>(plan, origin, team);
+  if (p.weight.type == Type::kF32) stage_weights<T, float>(plan, origin, team);
+  if (out < plan.sets * p.columns) shared_at<float>(p.biases_offset)[team.lane] = bias;
+  device::fence_engines();
+}
+
+}  // namespace jax_ops::dense
