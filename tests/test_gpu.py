@@ -78,6 +78,12 @@ CASES = {
     "depthwise-nlc": Case(
         cuda("conv1d", groups=24, padding="same", **NLC), (1001, 24), ((24, 1, 7), (24,))
     ),
+    "many-taps-ncl": Case(
+        cuda("conv1d", groups=64, padding="same"), (64, 1000), ((64, 1, 31), (64,))
+    ),
+    "many-taps-nlc": Case(
+        cuda("conv1d", groups=64, padding="same", **NLC), (1001, 64), ((64, 1, 31), (64,))
+    ),
     "multiplier": Case(
         cuda("conv1d", groups=6, stride=2, padding=1), (6, 1002), ((12, 1, 3), (12,))
     ),

@@ -147,3 +147,18 @@ def test_vmap(shape, in_axes):
         expected, pull_back = reference.conv1d(x, w, **options)
         for actual, wanted in zip(results, (expected, *pull_back(dys[i])), strict=False):
             assert_exact(actual[i], wanted, BF16)
+
+
+@pytest.mark.parametrize("data_format", FORMATS)
+def test_the_gradient_of_an_input_that_no_window_fits_is_zero(data_format):
+    x = integers(0, (2, 8, 8), BF16)
+    function = functools.partial(
+        jax_ops.conv1d,
+        weight=integers(1, (8, 8, 9), BF16),
+        data_format=data_format,
+        implementation="cuda",
+    )
+    if jax.default_backend() != "gpu":
+        emulator.steer_slim(1)
+    y, pull_back = jax.vjp(function, x)
+    assert_exact(*pull_back(y), np.zeros(x.shape), BF16)

@@ -154,6 +154,13 @@ JAX_OPS_DEVICE void await_products(float (&sums)[kTiles][kSums]) {
   }
 }
 
+// A barrier for a block of kThreads whose warps reach it at different places in the code, as they
+// may not with `sync_block`.
+template <int kThreads>
+JAX_OPS_DEVICE void sync_roles() {
+  JAX_OPS_HOPPER("barrier.sync 1, %0;" ::"n"(kThreads));
+}
+
 // A barrier for every thread of the grid's cluster.
 JAX_OPS_DEVICE void sync_cluster() {
   JAX_OPS_HOPPER("barrier.cluster.arrive; barrier.cluster.wait;" ::);

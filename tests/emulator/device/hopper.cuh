@@ -88,6 +88,12 @@ void await_products(Sums&) {
   emulator::open_products() = std::min(emulator::open_products(), kPending);
 }
 
+template <int kThreads>
+void sync_roles() {
+  if (kThreads != thread_count()) emulator::fault("a barrier for another number of threads");
+  sync_block();
+}
+
 inline void sync_cluster() { emulator::cluster_barrier(); }
 
 // Counted like a kernel, so that a test can see that it was reached.

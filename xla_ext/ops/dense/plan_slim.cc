@@ -15,8 +15,8 @@ constexpr int64_t kLongestReach = 1024;
 // So that a place's key fits in a turner's table.
 constexpr int64_t kLongestDilation = 1 << 17;
 constexpr int kMostChannels = 256;
-// With more copies than this, all of the team's warps share them.
-constexpr int kCopiesOfWarp = 12;
+// A warp starts so many copies by itself, and the whole team shares more than many.
+constexpr int kCopiesOfWarp = 12, kManyCopies = 16;
 
 enum Task { kForward, kTransposed, kBackward };
 
@@ -45,7 +45,7 @@ bool suits(const Layer& l) {
   if (l.task == kBackward && l.outs > kSlimColumns) return false;
   if (l.taps > kSlimTaps || l.taps * ceil_div(l.summed(), kSlimStep) > kSlimSteps) return false;
   if (l.stride > (l.dilation > 1 ? 1 : kSlimStride) || l.pad < 0 || l.pad > reach) return false;
-  if (l.dilation > kLongestDilation) return false;
+  if (l.dilation > kLongestDilation || l.y.length == 0) return false;
   // A tile's elements are counted in 32 bits from its first, and may lie well past a short row.
   const double longest = most(l.x.length, l.y.length) + 4.0 * (kLongestReach + 16 * reach);
   return l.summed() <= kMostChannels && widest * longest <= kMaxCount;
@@ -170,7 +170,7 @@ void plan_copiers(SlimPlan& plan) {
   int next = 0;
   for (Spans* spans : std::array<Spans*, 3>{plan.inputs, plan.inputs + 1, &plan.product.result}) {
     const int copies = spans->runs.count * (spans->boxes ? 1 : spans->lines.divisor());
-    spans->copiers = copies > kCopiesOfWarp ? kTeamThreads / kWarp : least(copies, 1);
+    spans->copiers = copies > kManyCopies ? kTeamThreads / kWarp : ceil_div(copies, kCopiesOfWarp);
     spans->first_copier = std::exchange(next, next + spans->copiers);
   }
 }

@@ -21,6 +21,8 @@ struct Slim {
   SlimPlan plan;
   device::BoxMap input_maps[2], result_maps[2];
 
+  static JAX_OPS_DEVICE void sync() { device::sync_roles<kThreads>(); }
+
   JAX_OPS_DEVICE device::Arrivals& arrivals(int buffer) const {
     return shared_at<device::Arrivals>(plan.arrivals_offset)[buffer];
   }
@@ -79,7 +81,7 @@ struct Slim {
     constexpr int kBatch = SlimRecord::kBatch;
     JAX_OPS_ROLLED
     for (int turn = -plan.depth, buffer = 0; turn <= count; ++turn) {
-      if (turn >= 0) device::sync_block();
+      if (turn >= 0) sync();
       if (turn + plan.depth < count) fetch(turn + plan.depth, buffer, warp);
       if (++buffer == plan.depth) buffer = 0;
       if (turn <= 0) continue;
@@ -108,9 +110,9 @@ struct Slim {
       });
       if (++buffer == plan.depth) buffer = 0, parity ^= 1;
       device::fence_engines();
-      device::sync_block();
+      sync();
     }
-    device::sync_block();
+    sync();
     finish();
   }
 
@@ -118,11 +120,11 @@ struct Slim {
   JAX_OPS_DEVICE void multiply(int team, int count) const {
     JAX_OPS_ROLLED
     for (int turn = 0; turn < count; ++turn) {
-      device::sync_block();
+      sync();
       SlimProductTeam<T, N>{plan}.template work<kMatrices>(turn, team);
       device::fence_engines();
     }
-    device::sync_block();
+    sync();
   }
 
   template <int N>
@@ -131,17 +133,16 @@ struct Slim {
     team.prepare();
     JAX_OPS_ROLLED
     for (int turn = 0; turn < count; ++turn) {
-      device::sync_block();
+      sync();
       team.work(turn);
     }
-    device::sync_block();
+    sync();
     team.stage_gradients();
-    device::fence_engines();
   }
 
   JAX_OPS_DEVICE void finish() const {
     if (!plan.correlates) return;
-    device::sync_block();
+    sync();
     store_gradients(plan);
   }
 

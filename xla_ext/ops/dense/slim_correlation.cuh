@@ -22,14 +22,15 @@ JAX_OPS_DEVICE void store_gradients(const SlimPlan& plan) {
     const int64_t index = (first + out) * terms;
     if (weights.type == Type::kF32 && terms % 4 == 0) {
       float* to = static_cast<float*>(weights.data) + block.part * weights.count + index;
-      if (me % kWarp == 0) device::store_vectors(to, from, terms * sizeof(float));
+      JAX_OPS_ROLLED
+      for (int i = me % kWarp * 4; i < terms; i += 4 * kWarp)
+        Pack<float, 4>::load_shared(from + i).store(to + i);
       continue;
     }
     JAX_OPS_ROLLED
     for (int i = me % kWarp; i < terms; i += kWarp)
       reduce::store_sum(weights, block.part, index + i, from[i]);
   }
-  device::await_stores();
 }
 
 template <typename T, int N>

@@ -11,6 +11,7 @@ inline constexpr int kBoxAlignment = 128;
 // The shape of a tile of `windows`. Laid end to end, its runs put the taps `dilation` apart, behind
 // a padding of `pad`.
 struct Cut {
+  // One run in a long row, whole rows, or runs that lie `step`, the layer's dilation, apart.
   enum Kind { kPiece, kRows, kComb } kind;
   int windows, period, runs, step, dilation, pad;
 
@@ -90,7 +91,7 @@ inline void box_channels(Spans& spans, int channels, int positions) {
   spans.channel_pitch = spans.line_pitch = spans.box_positions = positions;
   spans.boxes = ceil_div(spans.runs.length, positions);
   spans.box_lines = channels, spans.box_pitch = channels * positions;
-  spans.run_pitch = spans.boxes * spans.box_pitch,
+  spans.run_pitch = spans.boxes * spans.box_pitch;
   spans.bytes = 2 * spans.runs.count * spans.run_pitch;
 }
 
