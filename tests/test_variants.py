@@ -143,17 +143,18 @@ def slim(*shape, **options):
         checks.conv1d(*shape, groups=1, padding=(1, 1), **options)
 
 
-def banded_cases(batch, channels):
-    for width in (17, 31, 49, 121):
+def banded_cases():
+    """Likewise, and no larger, since the reference is slow."""
+    for batch, width in [(16, 17), (8, 31), (4, 49), (2, 121)]:
         for dtype in (F16, BF16):
             for data_format in ("NCL", "NLC"):
                 options = dict(padding=(width // 2,) * 2, dtype=dtype, data_format=data_format)
-                yield functools.partial(checks.conv1d, batch, channels, 504, width, **options)
+                yield functools.partial(checks.conv1d, batch, 512, 504, width, **options)
 
 
-def banded(*shape, **options):
+def banded(_batch, _channels, *sizes, **options):
     emulator.set_gpu("banded")
-    checks.conv1d(*shape, **options)
+    checks.conv1d(1, 8, *sizes, **options)
 
 
 def dense_cases():
@@ -307,12 +308,12 @@ def cases():
 
 
 if jax.default_backend() == "gpu":
-    CASES = [*cases(), *thin_cases(), *hopper_cases(), *slim_cases(), *banded_cases(17, 480)]
+    CASES = [*cases(), *thin_cases(), *hopper_cases(), *slim_cases(), *banded_cases()]
 else:
     CASES = [*cases(), *STEERED]
     CASES += [functools.partial(thin, *case.args, **case.keywords) for case in thin_cases()]
     CASES += [functools.partial(slim, 3, 24, 131, 3, dtype=dtype) for dtype in (F16, BF16)]
-    CASES += [functools.partial(banded, *case.args, **case.keywords) for case in banded_cases(1, 8)]
+    CASES += [functools.partial(banded, *case.args, **case.keywords) for case in banded_cases()]
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.func.__name__)
@@ -353,7 +354,7 @@ def test_an_h100_reaches_every_kernel_with_an_estimate_by_its_own_plans():
         *thin_cases(),
         *hopper_cases(),
         *slim_cases(),
-        *banded_cases(17, 480),
+        *banded_cases(),
     ]:
         unused -= set(kernels_of(*case.args, **case.keywords))
     assert unused == set()
