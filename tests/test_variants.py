@@ -145,7 +145,7 @@ def slim(*shape, **options):
 
 def banded_cases():
     """Likewise, and no larger, since the reference is slow."""
-    for batch, width in [(16, 17), (8, 31), (4, 49), (2, 121)]:
+    for batch, width in [(16, 17), (16, 31), (8, 49), (3, 121)]:
         for dtype in (F16, BF16):
             for data_format in ("NCL", "NLC"):
                 options = dict(padding=(width // 2,) * 2, dtype=dtype, data_format=data_format)
