@@ -305,6 +305,7 @@ def test_blocks_share_no_sum_that_the_workspace_cannot_hold(monkeypatch):
     assert emulator.arrivals() == before
 
 
+@TILED
 @pytest.mark.parametrize("data_format", FORMATS)
 def test_weights_that_fit_no_workspace_take_the_general_kernel(data_format, monkeypatch):
     """Only weights of another type need one. Otherwise it takes hundreds of megabytes of them."""
