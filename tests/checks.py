@@ -12,6 +12,7 @@ import numpy as np
 import jax_ops
 from tests import reference
 from tests.support import (
+    BF16,
     F32,
     F64,
     FLOATS,
@@ -98,6 +99,21 @@ def conv1d(
     compare(y, expected, dtype)
     for gradient, wanted, operand in zip(gradients, pull_back(dy), inputs, strict=False):
         compare(gradient, wanted, operand.dtype)
+
+
+def conv1d_mapped(x_shape, weight_shape, in_axes, **options):
+    """Under vmap, each of three has gradients of its own, whatever it shares with the others."""
+    arrays = integers(0, (3, *x_shape), BF16), integers(1, (3, *weight_shape), BF16)
+    inputs = [array if axis == 0 else array[0] for array, axis in zip(arrays, in_axes, strict=True)]
+    function = functools.partial(jax_ops.conv1d, implementation="cuda", **options)
+    dys = integers(2, jax.eval_shape(jax.vmap(function), *arrays).shape, BF16)
+    each = jax.vmap(lambda x, w, dy: value_and_gradients(function, [x, w], dy), (*in_axes, 0))
+    results = jax.tree.leaves(each(*inputs, dys))
+    for i in range(3):
+        x, w = (array[i if axis == 0 else 0] for array, axis in zip(arrays, in_axes, strict=True))
+        expected, pull_back = reference.conv1d(x, w, **options)
+        for actual, wanted in zip(results, (expected, *pull_back(dys[i])), strict=False):
+            assert_exact(actual[i], wanted, BF16)
 
 
 def conv_transpose1d(

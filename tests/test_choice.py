@@ -74,4 +74,5 @@ def test_vmap_counts_as_more_of_the_batch():
 )
 def test_vast_layers_get_an_answer(x, options):
     function = lambda *xs: jax_ops.conv1d(*xs, **options)
-    assert set(kernels(function, x, (64, 64, 3))) <= {*ALL, *AT_ONCE}
+    calls = kernels(function, x, (64, 64, 3))
+    assert calls == AT_ONCE or set(calls) <= set(ALL)

@@ -112,17 +112,5 @@ def test_a_nan_or_an_infinity_reaches_only_its_windows(padding, wanted, data_for
 
 @pytest.mark.parametrize("in_axes", [(0, None), (None, 0), (0, 0)], ids=str)
 def test_vmap(in_axes):
-    xs, ws = integers(0, (3, 2, 5, 264), BF16), integers(1, (3, 5, 1, 21), BF16)
-    dys, options = integers(2, xs.shape, BF16), dict(groups=5, padding=(10, 10))
-    function = functools.partial(jax_ops.conv1d, implementation="cuda", **options)
-    inputs = [
-        array if axis == 0 else array[0] for array, axis in zip((xs, ws), in_axes, strict=True)
-    ]
-    each = jax.vmap(lambda x, w, dy: value_and_gradients(function, [x, w], dy), (*in_axes, 0))
     with only_banded():
-        results = jax.tree.leaves(each(*inputs, dys))
-    for i in range(3):
-        x, w = (array[i if axis == 0 else 0] for array, axis in zip((xs, ws), in_axes, strict=True))
-        expected, pull_back = reference.conv1d(x, w, **options)
-        for actual, wanted in zip(results, (expected, *pull_back(dys[i])), strict=False):
-            assert_exact(actual[i], wanted, BF16)
+        checks.conv1d_mapped((2, 5, 264), (5, 1, 21), in_axes, groups=5, padding=(10, 10))

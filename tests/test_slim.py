@@ -96,8 +96,11 @@ def test_one_block_takes_dozens_of_tiles(shape, data_format):
 )
 def test_upsampling(channels, outs, width, stride, data_format):
     options = dict(outs=outs, groups=1, stride=stride, padding=(1, 2), data_format=data_format)
+    emulated = jax.default_backend() != "gpu"
+    before = emulated and emulator.launches()
     with only_slim(width, "Correlation", "Product", "Weights"):
         checks.conv_transpose1d(2, channels, 72, width, dtype=F16, **options)
+    assert not emulated or "dense::Slim<f16>" in emulator.launched_since(before)
 
 
 @pytest.mark.parametrize("data_format", FORMATS)
@@ -131,22 +134,9 @@ def test_nan_reaches_only_its_windows_and_taps(length, options, data_format):
 @pytest.mark.parametrize("in_axes", [(0, None), (None, 0), (0, 0)], ids=str)
 @pytest.mark.parametrize("shape", [(2, 136, 16), (5, 11, 16), (3, 37, 7)], ids=str)
 def test_vmap(shape, in_axes):
-    """Each of the three has gradients of its own, whatever it shares with the others."""
-    xs, dys = integers(0, (3, *shape), BF16), integers(2, (3, *shape), BF16)
-    ws = integers(1, (3, shape[2], shape[2], 3), BF16)
     options = dict(padding=(1, 1), data_format="NLC")
-    function = functools.partial(jax_ops.conv1d, implementation="cuda", **options)
-    inputs = [
-        array if axis == 0 else array[0] for array, axis in zip((xs, ws), in_axes, strict=True)
-    ]
-    each = jax.vmap(lambda x, w, dy: value_and_gradients(function, [x, w], dy), (*in_axes, 0))
     with only_slim(shape[1]):
-        results = jax.tree.leaves(each(*inputs, dys))
-    for i in range(3):
-        x, w = (array[i if axis == 0 else 0] for array, axis in zip((xs, ws), in_axes, strict=True))
-        expected, pull_back = reference.conv1d(x, w, **options)
-        for actual, wanted in zip(results, (expected, *pull_back(dys[i])), strict=False):
-            assert_exact(actual[i], wanted, BF16)
+        checks.conv1d_mapped(shape, (shape[2], shape[2], 3), in_axes, **options)
 
 
 @pytest.mark.parametrize("data_format", FORMATS)

@@ -4,7 +4,6 @@ import functools
 
 import hypothesis
 import hypothesis.strategies as st
-import jax
 import numpy as np
 import pytest
 
@@ -80,18 +79,5 @@ def test_nan_reaches_only_its_windows_and_taps(channels, outs, position, padding
 @pytest.mark.parametrize("in_axes", [(0, None), (None, 0), (0, 0)], ids=str)
 @pytest.mark.parametrize(("channels", "outs"), [(2, 40), (40, 2)])
 def test_vmap(channels, outs, in_axes):
-    """Each of the three has gradients of its own, whatever it shares with the others."""
-    xs, ws = integers(0, (3, 2, channels, 136), BF16), integers(1, (3, outs, channels, 3), BF16)
-    dys = integers(2, (3, 2, outs, 136), BF16)
-    function = functools.partial(jax_ops.conv1d, padding=1, implementation="cuda")
-    inputs = [
-        array if axis == 0 else array[0] for array, axis in zip((xs, ws), in_axes, strict=True)
-    ]
-    each = jax.vmap(lambda x, w, dy: value_and_gradients(function, [x, w], dy), (*in_axes, 0))
     with only_kernels("dense", "Spread", "Gather"):
-        results = jax.tree.leaves(each(*inputs, dys))
-    for i in range(3):
-        x, w = (array[i if axis == 0 else 0] for array, axis in zip((xs, ws), in_axes, strict=True))
-        expected, pull_back = reference.conv1d(x, w, padding=(1, 1))
-        for actual, wanted in zip(results, (expected, *pull_back(dys[i])), strict=False):
-            assert_exact(actual[i], wanted, BF16)
+        checks.conv1d_mapped((2, channels, 136), (outs, channels, 3), in_axes, padding=(1, 1))
