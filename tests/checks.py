@@ -101,6 +101,22 @@ def conv1d(
         compare(gradient, wanted, operand.dtype)
 
 
+def conv1d_some(inputs, wanted, draw_dy=integers, **options):
+    """The value, and the gradients of the `wanted` inputs alone. Every sum must be exact."""
+    dtype = inputs[0].dtype
+    expected, pull_back = reference.conv1d(*inputs, **options)
+    dy = draw_dy(3, expected.shape, dtype)
+
+    def function(*chosen):
+        given = dict(enumerate(inputs)) | dict(zip(wanted, chosen, strict=True))
+        return jax_ops.conv1d(*given.values(), implementation="cuda", **options)
+
+    y, gradients = value_and_gradients(function, [inputs[i] for i in wanted], dy)
+    assert_exact(y, expected, dtype)
+    for slot, gradient in zip(wanted, gradients, strict=True):
+        assert_exact(gradient, pull_back(dy)[slot], dtype)
+
+
 def conv1d_mapped(x_shape, weight_shape, in_axes, **options):
     """Under vmap, each of three has gradients of its own, whatever it shares with the others."""
     arrays = integers(0, (3, *x_shape), BF16), integers(1, (3, *weight_shape), BF16)

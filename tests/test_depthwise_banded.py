@@ -4,7 +4,6 @@ import functools
 
 import hypothesis
 import hypothesis.strategies as st
-import jax
 import numpy as np
 import pytest
 
@@ -17,7 +16,6 @@ from tests.support import (
     assert_exact,
     integers,
     only_kernels,
-    value_and_gradients,
 )
 
 pytestmark = pytest.mark.emulates("banded")
@@ -93,21 +91,11 @@ def test_a_nan_or_an_infinity_reaches_only_its_windows(padding, wanted, data_for
     inputs[0][0, 6, 3], inputs[1][6] = np.inf, 1
     if data_format == "NLC":
         inputs[0] = inputs[0].swapaxes(1, 2)
-    options = dict(groups=8, padding=padding, data_format=data_format)
-    expected, pull_back = reference.conv1d(*inputs, **options)
-    dy = np.abs(integers(3, expected.shape, F16)) + F16.type(1)
-
-    def function(*chosen):
-        given = dict(enumerate(inputs)) | dict(zip(wanted, chosen, strict=True))
-        return jax_ops.conv1d(*given.values(), implementation="cuda", **options)
-
+    positive = lambda *arguments: np.abs(integers(*arguments)) + F16.type(1)
     with only_banded():
-        y, gradients = jax.block_until_ready(
-            value_and_gradients(function, [inputs[i] for i in wanted], dy)
+        checks.conv1d_some(
+            inputs, wanted, positive, groups=8, padding=padding, data_format=data_format
         )
-    assert_exact(y, expected, F16)
-    for slot, gradient in zip(wanted, gradients, strict=True):
-        assert_exact(gradient, pull_back(dy)[slot], F16)
 
 
 @pytest.mark.parametrize("in_axes", [(0, None), (None, 0), (0, 0)], ids=str)

@@ -1,14 +1,12 @@
 """The depthwise kernels for 16-bit rows of whole vectors, whose taps lie near their output."""
 
-import jax
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-import jax_ops
-from tests import checks, reference
-from tests.support import BF16, F16, assert_exact, integers, only_kernels, value_and_gradients
+from tests import checks
+from tests.support import BF16, F16, integers, only_kernels
 
 
 def only_near():
@@ -49,18 +47,5 @@ def test_a_nan_reaches_only_its_windows(width, wanted):
     shapes = [(2, 4, 72), (4, 1, width), (4,)]
     inputs = [integers(seed, shape, F16) for seed, shape in enumerate(shapes)]
     inputs[0][0, 0, -1] = inputs[0][1, 1, 0] = inputs[0][0, 2, 9] = inputs[0][1, 3, -10] = np.nan
-    options = dict(groups=4, padding=(width // 2,) * 2)
-    expected, pull_back = reference.conv1d(*inputs, **options)
-    dy = integers(3, expected.shape, F16)
-
-    def function(*chosen):
-        given = dict(enumerate(inputs)) | dict(zip(wanted, chosen, strict=True))
-        return jax_ops.conv1d(*given.values(), implementation="cuda", **options)
-
     with only_near():
-        y, gradients = jax.block_until_ready(
-            value_and_gradients(function, [inputs[i] for i in wanted], dy)
-        )
-    assert_exact(y, expected, F16)
-    for slot, gradient in zip(wanted, gradients, strict=True):
-        assert_exact(gradient, pull_back(dy)[slot], F16)
+        checks.conv1d_some(inputs, wanted, groups=4, padding=(width // 2,) * 2)

@@ -9,12 +9,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import jax_ops
-from tests import checks, reference
+from tests import checks
 from tests.support import (
     BF16,
     F16,
     F32,
-    assert_exact,
     integers,
     only_kernels,
     value_and_gradients,
@@ -56,19 +55,8 @@ def test_blocks_that_take_several_spans_and_tiles(shape):
 def test_a_nan_reaches_only_its_windows(length, wanted):
     inputs = [integers(0, (2, 4, length)), integers(1, (4, 1, 3)), integers(2, (4,))]
     inputs[0][0, 0, -1] = inputs[0][1, 1, 0] = np.nan
-    options = dict(groups=4, padding=(2, 0))
-    expected, pull_back = reference.conv1d(*inputs, **options)
-    dy = integers(3, expected.shape)
-
-    def function(*chosen):
-        given = dict(enumerate(inputs)) | dict(zip(wanted, chosen, strict=True))
-        return jax_ops.conv1d(*given.values(), implementation="cuda", **options)
-
     with only_short():
-        y, gradients = value_and_gradients(function, [inputs[i] for i in wanted], dy)
-        assert_exact(y, expected, F32)
-        for slot, gradient in zip(wanted, gradients, strict=True):
-            assert_exact(gradient, pull_back(dy)[slot], F32)
+        checks.conv1d_some(inputs, wanted, groups=4, padding=(2, 0))
 
 
 @pytest.mark.parametrize("axes", [(0, None), (None, 0)])

@@ -150,17 +150,8 @@ def test_a_transposed_nan_reaches_only_its_windows(width, stride, data_format):
 @pytest.mark.parametrize("slots", [(0,), (1,), (2,), (0, 1), (0, 2), (1, 2)], ids=str)
 def test_some_gradients_alone(slots, data_format):
     inputs, options = layer(data_format, *LAYERS[2], integers)
-    expected, pull_back = reference.conv1d(*inputs, **options)
-    dy = integers(3, expected.shape)
-
-    def function(*chosen):
-        given = dict(enumerate(inputs)) | dict(zip(slots, chosen, strict=True))
-        return jax_ops.conv1d(*given.values(), implementation="cuda", **options)
-
     with only_tiled():
-        _, gradients = value_and_gradients(function, [inputs[slot] for slot in slots], dy)
-        for slot, gradient in zip(slots, gradients, strict=True):
-            assert_exact(gradient, pull_back(dy)[slot], F32)
+        checks.conv1d_some(inputs, slots, **options)
 
 
 @pytest.mark.parametrize("data_format", FORMATS)
