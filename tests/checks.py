@@ -113,8 +113,9 @@ def conv1d_some(inputs, wanted, draw_dy=integers, **options):
 
     y, gradients = value_and_gradients(function, [inputs[i] for i in wanted], dy)
     assert_exact(y, expected, dtype)
+    expected_gradients = pull_back(dy)
     for slot, gradient in zip(wanted, gradients, strict=True):
-        assert_exact(gradient, pull_back(dy)[slot], dtype)
+        assert_exact(gradient, expected_gradients[slot], dtype)
 
 
 def conv1d_mapped(x_shape, weight_shape, in_axes, **options):
