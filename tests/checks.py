@@ -118,19 +118,34 @@ def conv1d_some(inputs, wanted, draw_dy=integers, **options):
         assert_exact(gradient, expected_gradients[slot], dtype)
 
 
-def conv1d_mapped(x_shape, weight_shape, in_axes, **options):
+def conv1d_mapped(x_shape, weight_shape, in_axes, dtype=BF16, **options):
     """Under vmap, each of three has gradients of its own, whatever it shares with the others."""
-    arrays = integers(0, (3, *x_shape), BF16), integers(1, (3, *weight_shape), BF16)
+    arrays = integers(0, (3, *x_shape), dtype), integers(1, (3, *weight_shape), dtype)
     inputs = [array if axis == 0 else array[0] for array, axis in zip(arrays, in_axes, strict=True)]
     function = functools.partial(jax_ops.conv1d, implementation="cuda", **options)
-    dys = integers(2, jax.eval_shape(jax.vmap(function), *arrays).shape, BF16)
+    dys = integers(2, jax.eval_shape(jax.vmap(function), *arrays).shape, dtype)
     each = jax.vmap(lambda x, w, dy: value_and_gradients(function, [x, w], dy), (*in_axes, 0))
     results = jax.tree.leaves(each(*inputs, dys))
     for i in range(3):
         x, w = (array[i if axis == 0 else 0] for array, axis in zip(arrays, in_axes, strict=True))
         expected, pull_back = reference.conv1d(x, w, **options)
         for actual, wanted in zip(results, (expected, *pull_back(dys[i])), strict=False):
-            assert_exact(actual[i], wanted, BF16)
+            assert_exact(actual[i], wanted, dtype)
+
+
+def conv1d_nans(channels, length, dtype, data_format, **options):
+    """A NaN reaches only its windows and taps. Each has a channel and a row of its own."""
+    x, w = integers(0, (5, channels, length), dtype), integers(1, (8, channels, 3), dtype)
+    for i, position in enumerate([0, 1, length // 2, -2, -1]):
+        x[i, 2 * i, position] = np.nan
+    x = x.swapaxes(1, 2) if data_format == "NLC" else x
+    options["data_format"] = data_format
+    expected, pull_back = reference.conv1d(x, w, **options)
+    dy = integers(2, expected.shape, dtype)
+    function = functools.partial(jax_ops.conv1d, implementation="cuda", **options)
+    y, gradients = value_and_gradients(function, [x, w], dy)
+    for actual, wanted in zip((y, *gradients), (expected, *pull_back(dy)), strict=False):
+        assert_exact(actual, wanted, dtype)
 
 
 def conv_transpose1d(

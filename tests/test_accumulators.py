@@ -10,9 +10,9 @@ import pytest
 
 from tests import checks
 from tests.support import F16, F32
-from tests.test_variants import CASES, banded, slim, steered, thin
+from tests.test_variants import CASES, banded, relay, slim, steered, thin
 
-CONVOLUTIONS = checks.conv1d, steered, thin, slim, banded
+CONVOLUTIONS = checks.conv1d, steered, thin, slim, relay, banded
 # The operands that each check's sums are made of. A causal layer's dx is two rounded terms.
 SUMMED = {
     checks.expand_as: ["dy"],

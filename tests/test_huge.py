@@ -125,6 +125,22 @@ def test_the_slim_kernel(x, options, data_format):
     assert "Slim" in kernels_of(*conv(x, weight, data_format=data_format, **options))
 
 
+@pytest.mark.parametrize("data_format", ["NCL", "NLC"])
+@pytest.mark.parametrize(
+    ("x", "options"),
+    [
+        ((256, 64, M), {}),
+        ((1, 64, 200 * M), dict(dilation=16 * M)),
+        ((16 * M, 64, 12), {}),
+        ((16 * K, 4 * K, 132), dict(groups=256)),
+    ],
+)
+def test_the_relay_kernel(x, options, data_format):
+    emulator.steer_slim(1)
+    weight = (x[1], x[1] // options.get("groups", 1), 3)
+    assert "Relay" in kernels_of(*conv(x, weight, dtype=F32, data_format=data_format, **options))
+
+
 @pytest.mark.emulates("banded")
 @pytest.mark.parametrize("data_format", ["NCL", "NLC"])
 @pytest.mark.parametrize("x", [(5, 64, 32 * M), (5, 4 * M, 512), (M, 40, 264)])

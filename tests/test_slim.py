@@ -12,8 +12,8 @@ import pytest
 
 import jax_ops
 from jax_ops._conv import choice, dense
-from tests import checks, emulator, reference
-from tests.support import BF16, F16, F32, assert_exact, integers, only_kernels, value_and_gradients
+from tests import checks, emulator
+from tests.support import BF16, F16, F32, assert_exact, integers, only_kernels
 
 FORMATS = ["NCL", "NLC"]
 SIZES = st.sampled_from([5, 8, 9, 16, 16, 22, 24, 32, 45, 48, 64])
@@ -37,13 +37,13 @@ LAYERS = {
 
 
 @contextlib.contextmanager
-def only_slim(seed, *others):
+def only_slim(seed, *others, kind="Slim"):
     """A GPU makes its own plans. Both gradients share a call, whatever XLA would take for one."""
     if jax.default_backend() != "gpu":
         emulator.steer_slim(seed)
     with (
         mock.patch.object(choice, "_wins_at_once", lambda _: True),
-        only_kernels("dense", "Slim", *others),
+        only_kernels("dense", kind, *others),
     ):
         yield
 
@@ -115,20 +115,8 @@ def test_upsampling(channels, outs, width, stride, data_format):
     ids=["valid", "strided", "short", "dilated"],
 )
 def test_nan_reaches_only_its_windows_and_taps(length, options, data_format):
-    """Each NaN has a channel and a row of its own."""
-    x, w = integers(0, (5, 9, length), BF16), integers(1, (8, 9, 3), BF16)
-    for i, position in enumerate([0, 1, length // 2, -2, -1]):
-        x[i, 2 * i, position] = np.nan
-    x = x.swapaxes(1, 2) if data_format == "NLC" else x
-    expected, pull_back = reference.conv1d(x, w, data_format=data_format, **options)
-    dy = integers(2, expected.shape, BF16)
-    function = functools.partial(
-        jax_ops.conv1d, implementation="cuda", data_format=data_format, **options
-    )
     with only_slim(length):
-        y, gradients = value_and_gradients(function, [x, w], dy)
-    for actual, wanted in zip((y, *gradients), (expected, *pull_back(dy)), strict=False):
-        assert_exact(actual, wanted, BF16)
+        checks.conv1d_nans(9, length, BF16, data_format, **options)
 
 
 @pytest.mark.parametrize("in_axes", [(0, None), (None, 0), (0, 0)], ids=str)

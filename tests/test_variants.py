@@ -11,6 +11,8 @@ import jax_ops
 from tests import checks, emulator, huge
 from tests.lowered import sample
 from tests.support import BF16, F16, F32, F64, FLOATS
+from tests.test_relay import LAYERS as RELAYED
+from tests.test_relay import only_relay
 from tests.test_slim import LAYERS as SLIM
 from tests.test_slim import only_slim
 
@@ -71,7 +73,7 @@ RINGS = [
     (1, 8, 64, 1, 8, 1, "NCL", BF16),
     (3, 520, 1030, 1, 17, 1, "NLC", F32),
     (33, 42, 12, 1, 32, 2, "NCL", BF16),
-    (140, 9, 64, 1, 192, 1, "NCL", F32),
+    (140, 9, 130, 1, 192, 1, "NCL", F32),
     (9, 520, 12, 3, 32, 2, "NLC", BF16),
     (70, 9, 130, 1, 17, 1, "NLC", F32),
     (70, 264, 64, 1, 8, 2, "NCL", F32),
@@ -141,6 +143,20 @@ def slim_cases():
 def slim(*shape, **options):
     with only_slim(1):
         checks.conv1d(*shape, groups=1, padding=(1, 1), **options)
+
+
+def relay_cases():
+    """Likewise."""
+    for (batch, channels, length, width), options in RELAYED.values():
+        rows = max(batch, 4_000_000 // (max(channels, options.get("outs", 0)) * length))
+        for data_format in ("NCL", "NLC"):
+            chosen = dict(groups=1, data_format=data_format) | options
+            yield functools.partial(checks.conv1d, rows, channels, length, width, **chosen)
+
+
+def relay(*shape, **options):
+    with only_relay(1):
+        checks.conv1d(*shape, groups=1, **options)
 
 
 def banded_cases():
@@ -307,12 +323,22 @@ def cases():
             yield case(checks.split, (9, 3 * parts), parts, 1, dtype)
 
 
+def own_plans():
+    """Cases for the kernels that an estimate must choose."""
+    return [*thin_cases(), *hopper_cases(), *slim_cases(), *relay_cases(), *banded_cases()]
+
+
 if jax.default_backend() == "gpu":
-    CASES = [*cases(), *thin_cases(), *hopper_cases(), *slim_cases(), *banded_cases()]
+    CASES = [*cases(), *own_plans()]
 else:
     CASES = [*cases(), *STEERED]
     CASES += [functools.partial(thin, *case.args, **case.keywords) for case in thin_cases()]
     CASES += [functools.partial(slim, 3, 24, 131, 3, dtype=dtype) for dtype in (F16, BF16)]
+    CASES += [
+        functools.partial(relay, 2, channels, 132, 1, outs=24, data_format=data_format)
+        for channels in (24, 40, 72)
+        for data_format in ("NCL", "NLC")
+    ]
     CASES += [functools.partial(banded, *case.args, **case.keywords) for case in banded_cases()]
 
 
@@ -349,20 +375,17 @@ def test_an_h100_reaches_every_kernel_with_an_estimate_by_its_own_plans():
     """Nothing steers a GPU, and its sanitizers see only the kernels that it runs."""
     unused = {name for name in emulator.launches() if "dense" in name and "General" not in name}
     unused |= {name for name in emulator.launches() if "Banded" in name}
-    for case in [
-        *dense_cases(),
-        *thin_cases(),
-        *hopper_cases(),
-        *slim_cases(),
-        *banded_cases(),
-    ]:
+    for case in [*dense_cases(), *own_plans()]:
         unused -= set(kernels_of(*case.args, **case.keywords))
     assert unused == set()
 
 
 @pytest.mark.host
 @pytest.mark.emulates("9.0")
-@pytest.mark.parametrize("case", list(slim_cases()))
-def test_an_h100_gives_the_slim_kernel_the_gradients_of_its_cases(case):
+@pytest.mark.parametrize(
+    ("kind", "case"),
+    [*(("Slim", case) for case in slim_cases()), *(("Relay", case) for case in relay_cases())],
+)
+def test_an_h100_makes_both_gradients_of_these_cases_at_once(kind, case):
     kernels = " ".join(kernels_of(*case.args, **case.keywords))
-    assert "Slim" in kernels and "Correlation" not in kernels, kernels
+    assert kind in kernels and "Correlation" not in kernels, kernels

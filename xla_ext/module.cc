@@ -45,6 +45,7 @@ PYBIND11_MODULE(_native, module) {
   module.def("correlation_workspace", &ops::dense::correlation_workspace_bytes);
   module.attr("thin_terms") = ops::dense::kThinTerms;
   module.attr("slim_channels") = ops::dense::kSlimColumns;
+  module.attr("relay_sums") = ops::dense::kRelaySums;
   module.def("dense_microseconds", &dense_microseconds);
   module.def("depthwise_workspace", &ops::depthwise::workspace_bytes);
 }

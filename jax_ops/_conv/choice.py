@@ -85,7 +85,10 @@ class Layer(NamedTuple):
         is_thin = self.groups == 1 and math.prod(self.weight[1:]) <= native.thin_terms
         widest = max(self.weight[0] // self.groups, self.weight[1])
         is_slim = self.itemsize == 2 and widest <= native.slim_channels
-        if not (is_small or is_thin or is_slim):
+        is_relayed = (
+            self.itemsize == 4 and math.prod(self.weight) <= self.groups * native.relay_sums
+        )
+        if not (is_small or is_thin or is_slim or is_relayed):
             return False
         sides_agree = len({reason_for_xla(self, each) is None for each in _GRADIENTS}) == 1
         return sides_agree or _wins_at_once(self)

@@ -104,8 +104,8 @@ def exchanges():
 def set_gpu(name):
     """Takes a compute capability, or an H100 without the ring kernels.
 
-    With "no rings" it leaves out the thin, slim and banded kernels too. With "thin" or "banded",
-    those take all that they can.
+    With "no rings" it leaves out the thin, slim, relay and banded kernels too. With "thin" or
+    "banded", those take all that they can.
     """
     if name in _WISHES:
         return steer(_WISHES[name])
@@ -122,7 +122,7 @@ def steer(seed, shape=-1):
 
 
 def steer_slim(seed):
-    """Likewise for the slim kernel."""
+    """Likewise for the slim and relay kernels."""
     steer(min(_WISHES.values()) - 1 - seed)
 
 

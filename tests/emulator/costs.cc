@@ -1,5 +1,5 @@
-// Stands in for the ring, slim, thin and banded kernels' estimates, so that a test can have any
-// plan on a small layer.
+// Stands in for the ring, slim, relay, thin and banded kernels' estimates, so that a test can have
+// any plan on a small layer.
 #include <cmath>
 #include <random>
 
@@ -8,6 +8,7 @@
 #include "scheduler.h"
 
 #define cycles_of estimated_cycles
+#include "ops/dense/plan_relay_cost.cc"
 #include "ops/dense/plan_ring_cost.cc"
 #include "ops/dense/plan_slim_cost.cc"
 #include "ops/dense/plan_thin_cost.cc"
@@ -52,16 +53,23 @@ double steered(const Plan& plan) {
   return seed == 0 ? estimated_cycles(plan) : seed == emulator::Steering::kThin ? 1 : INFINITY;
 }
 
+template <typename Plan>
+double drawn(const Plan& plan, std::initializer_list<int> traits) {
+  const int seed = emulator::steering.seed;
+  if (seed >= emulator::Steering::kBanded) return seed ? INFINITY : estimated_cycles(plan);
+  return lot_of(traits);
+}
+
 }  // namespace
 
 double cycles_of(const SpreadPlan& plan) { return steered(plan); }
 double cycles_of(const GatherPlan& plan) { return steered(plan); }
 
 double cycles_of(const SlimPlan& plan) {
-  const int seed = emulator::steering.seed;
-  if (seed >= emulator::Steering::kBanded) return seed ? INFINITY : estimated_cycles(plan);
-  return lot_of({plan.windows, plan.depth, plan.sets, plan.own.period.divisor(), plan.rows});
+  return drawn(plan, {plan.windows, plan.depth, plan.sets, plan.own.period.divisor(), plan.rows});
 }
+
+double cycles_of(const RelayPlan& plan) { return drawn(plan, {plan.columns, plan.stage_taps}); }
 
 double cycles_of(const RingProductPlan& plan) {
   return steered(plan, {plan.resident, plan.packed_bytes});

@@ -5,6 +5,7 @@
 #include <ucontext.h>
 
 #include <algorithm>
+#include <array>
 #include <memory>
 #include <mutex>
 #include <stdexcept>
@@ -34,7 +35,12 @@ struct Fiber {
   int seen, held_registers, products;
 };
 
+struct NamedBarrier {
+  int threads, arrived, rounds;
+};
+
 Fiber fibers[kMaxThreads];
+std::array<NamedBarrier, 15> named_barriers[jax_ops::device::kMaxCluster];
 std::vector<Copy> copies_in_flight[kMaxThreads];
 void* scheduler[5];
 alignas(16) char warp_buffers[kMaxThreads / kLanes][2][kLanes * kMaxLaneBytes];
@@ -132,7 +138,7 @@ int count_in(State state) {
 void run_cluster(int first_block) {
   const int all = place.cluster * place.threads;
   for (int rank = 0; rank < place.cluster; ++rank) {
-    spare_registers[rank] = 0;
+    spare_registers[rank] = 0, named_barriers[rank] = {};
     for (int i = rank * kBlockThreads; i < rank * kBlockThreads + place.threads; ++i) {
       fibers[i].state = State::kReady, fibers[i].shares = 0,
       fibers[i].held_registers = std::min(65536 / place.threads & -8, 128);
@@ -172,6 +178,15 @@ int& open_products() { return fibers[running].products; }
 
 void block_barrier() { count_access(), pause(State::kAtBlockBarrier); }
 void cluster_barrier() { pause(State::kAtClusterBarrier); }
+
+void named_barrier(int index, int threads) {
+  count_access();
+  NamedBarrier& barrier = named_barriers[running / kBlockThreads].at(index);
+  if (barrier.arrived++ == 0) barrier.threads = threads;
+  if (barrier.threads != threads) fault("a barrier for another number of threads");
+  if (barrier.arrived < threads) return await_change(barrier.rounds);
+  barrier.arrived = 0, ++barrier.rounds;
+}
 
 void await_change(const int& value) {
   fibers[running].watched = &value, fibers[running].seen = value;

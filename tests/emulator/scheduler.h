@@ -33,6 +33,7 @@ inline void count_access() {
 }
 
 void block_barrier();
+void named_barrier(int index, int threads);
 void cluster_barrier();
 
 // Lets other threads run until `value` is no longer what it is now.
@@ -82,8 +83,8 @@ extern Gpu gpu;
 
 // Unless `seed` is 0, the ring kernels take all the work that they can, with a random plan of this
 // shape if there is one. If it is negative, they take none. The thin or the banded kernels take
-// all that they can if it names them, and the slim one, with a random plan, if it is below those.
-// Each takes none if it is anything else but 0.
+// all that they can if it names them, and the slim and relay ones, with a random plan, if it is
+// below those. Each takes none if it is anything else but 0.
 struct Steering {
   static constexpr int kThin = -2, kBanded = -3;
 

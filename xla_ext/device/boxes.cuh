@@ -35,8 +35,14 @@ inline BoxMap make_map(const Boxes& boxes) {
   return map;
 }
 
-// The other way, for what was fenced and then passed a barrier. What lies outside the array is left
-// out.
+// Starts to bring a box to L2.
+JAX_OPS_DEVICE void prefetch_box(const BoxMap& map, int vector, int line, int plane, int volume) {
+  JAX_OPS_HOPPER("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];" ::"l"(&map),
+                 "r"(2 * vector), "r"(line), "r"(plane), "r"(volume));
+}
+
+// Copies a box to its array, for what was fenced and then passed a barrier. What lies outside the
+// array is left out.
 JAX_OPS_DEVICE void store_box(const void* from, const BoxMap& map, int vector, int line, int plane,
                               int volume) {
   JAX_OPS_HOPPER(

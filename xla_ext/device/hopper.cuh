@@ -154,11 +154,10 @@ JAX_OPS_DEVICE void await_products(float (&sums)[kTiles][kSums]) {
   }
 }
 
-// A barrier for a block of kThreads whose warps reach it at different places in the code, as they
-// may not with `sync_block`.
-template <int kThreads>
-JAX_OPS_DEVICE void sync_roles() {
-  JAX_OPS_HOPPER("barrier.sync 1, %0;" ::"n"(kThreads));
+// Barrier `index`, below 15, for whole warps that may reach it at different places in the code, as
+// they may not with `sync_block`.
+JAX_OPS_DEVICE void sync_some(int index, int threads) {
+  JAX_OPS_HOPPER("barrier.sync %0, %1;" ::"r"(index + 1), "r"(threads));
 }
 
 // A barrier for every thread of the grid's cluster.

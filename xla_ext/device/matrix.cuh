@@ -206,16 +206,13 @@ JAX_OPS_DEVICE void multiply_step(float (&sums)[kTiles][N / 2], uint32_t (&a)[kT
     JAX_OPS_UNROLL
     for (int tile = 0; tile < kTiles; ++tile) {
       float* d = sums[tile] + 4 * j;
-#define JAX_OPS_MMA(shape, type)                                                                   \
-  asm("mma.sync.aligned." shape ".row.col.f32." type "." type                                      \
-      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                       \
-      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])                                             \
-      : "r"(a[tile][0]), "r"(a[tile][1]), "r"(a[tile][2]), "r"(a[tile][3]), "r"(words[j % 2 * 2]), \
-        "r"(words[j % 2 * 2 + 1]))
-      if constexpr (std::is_same_v<T, float>) JAX_OPS_MMA("m16n8k8", "tf32");
-      if constexpr (std::is_same_v<T, f16>) JAX_OPS_MMA("m16n8k16", "f16");
-      if constexpr (std::is_same_v<T, bf16>) JAX_OPS_MMA("m16n8k16", "bf16");
-#undef JAX_OPS_MMA
+      const uint32_t* column = words + j % 2 * 2;
+      if constexpr (std::is_same_v<T, float>) {
+        const uint32_t upper[] = {a[tile][0], a[tile][2]}, lower[] = {a[tile][1], a[tile][3]};
+        multiply_pairs(d, d + 2, upper, lower, column);
+      } else {
+        multiply_halves<T>(d, a[tile], column[0], column[1]);
+      }
     }
   }
 }

@@ -41,6 +41,8 @@ void each_vector(const void* box, const BoxMap& map, std::array<int64_t, 4> corn
   }
 }
 
+inline void prefetch_box(const BoxMap&, int, int, int, int) { expect_hopper(); }
+
 // A store lands when its thread waits for it, and its source may not change before that.
 inline void begin_store(void* to, const void* from) {
   emulator::Copy copy{to, kVectorBytes};

@@ -88,11 +88,7 @@ void await_products(Sums&) {
   emulator::open_products() = std::min(emulator::open_products(), kPending);
 }
 
-template <int kThreads>
-void sync_roles() {
-  if (kThreads != thread_count()) emulator::fault("a barrier for another number of threads");
-  sync_block();
-}
+inline void sync_some(int index, int threads) { emulator::named_barrier(index, threads); }
 
 inline void sync_cluster() { emulator::cluster_barrier(); }
 

@@ -71,14 +71,6 @@ float tensor_element(const void* from) {
 }
 
 template <typename T>
-void add_rows(float (&totals)[4], const uint32_t (&a)[4]) {
-  const auto* lanes = emulator::share_with_warp(std::to_array(a)) + lane_index() / 4 * 4;
-  for (int i = 0; i < 32; ++i) {
-    totals[i / 2 % 2 * 2] += tensor_element<T>(reinterpret_cast<const T*>(&lanes[i / 8]) + i % 8);
-  }
-}
-
-template <typename T>
 [[gnu::noinline]] void multiply_halves(float* sums, const uint32_t (&a)[4], uint32_t low,
                                        uint32_t high) {
   const auto* lanes = emulator::share_with_warp(std::array{a[0], a[2], a[1], a[3], low, high});
@@ -93,6 +85,12 @@ template <typename T>
       sums[column] += rows[0] * factor, sums[column + 2] += rows[1] * factor;
     }
   }
+}
+
+template <typename T>
+void add_rows(float (&totals)[4], const uint32_t (&a)[4]) {
+  constexpr uint32_t kOnes = std::is_same_v<T, f16> ? 0x3c003c00 : 0x3f803f80;
+  multiply_halves<T>(totals, a, kOnes, kOnes);
 }
 
 [[gnu::noinline]] inline void multiply_pairs(float* upper_sums, float* lower_sums,

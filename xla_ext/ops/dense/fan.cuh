@@ -1,5 +1,6 @@
 #pragma once
 
+#include "device/block.cuh"
 #include "ops/dense/team.cuh"
 #include "ops/reduce/team.cuh"
 
@@ -28,8 +29,6 @@ struct FanBackward {
   T* dx;
   device::BoxMap dy_map;
 
-  // Opaque, or every address that follows from it would be held in a register throughout.
-  static JAX_OPS_DEVICE int lane() { return device::keep(device::thread_index()) & (kWarp - 1); }
   static JAX_OPS_DEVICE int block_outs() {
     return device::thread_count() / kTeamThreads * kTileRows;
   }
@@ -86,7 +85,7 @@ struct FanBackward {
   // A batch of steps of the warp's rows of its team's square, whose reduction index runs along the
   // lines of the stage or else across them.
   JAX_OPS_DEVICE void read(const char* stage, int warp, bool along, int first, Rows& rows) const {
-    const int own = warp / 4 * kTileRows, row = warp % 4 * 16, lane = this->lane();
+    const int own = warp / 4 * kTileRows, row = warp % 4 * 16, lane = own_lane();
     const char* square = stage + (c.dy.channels_last() ? own * kTileRows * int{sizeof(T)}
                                                        : own * device::kPanelLineBytes);
     const auto at = [&](int line, int element) {
@@ -129,7 +128,7 @@ struct FanBackward {
     for (int i = 0; i < 4 * kBatch * kPerWord; ++i) {
       const int step = i / kPerWord / 4, word = i / kPerWord % 4;
       const int window = (first + step) * kStep + word / 2 * kVectorOf<T> + i % kPerWord;
-      if (window >= kFanTaps || window + lane() % 4 * kPerWord >= plan.halo)
+      if (window >= kFanTaps || window + own_lane() % 4 * kPerWord >= plan.halo)
         totals[word % 2] += Pack<T, kPerWord>{rows[step][0][word]}[i % kPerWord];
     }
   }
@@ -139,8 +138,8 @@ struct FanBackward {
   JAX_OPS_DEVICE void store_dx(const Corner& at, int warp, const Sums& sums) const {
     constexpr int kTeamSums = kFanTaps * kFanPitch;
     float* spread = reinterpret_cast<float*>(device::shared<char>() + plan.spread_offset);
-    float* mine =
-        spread + warp / 4 * kTeamSums + lane() % 4 * 2 * kFanPitch + warp % 4 * 16 + lane() / 4;
+    float* mine = spread + warp / 4 * kTeamSums + own_lane() % 4 * 2 * kFanPitch + warp % 4 * 16 +
+                  own_lane() / 4;
     JAX_OPS_UNROLL
     for (int i = 0; i < kFanTaps / 2; ++i)
       mine[(i / 4 * 8 + i % 2) * kFanPitch + i / 2 % 2 * 8] = sums[0][i];
@@ -169,14 +168,15 @@ struct FanBackward {
     const auto [part, group] = plan.groups.divide(device::block_index());
     JAX_OPS_UNROLL
     for (int half = 0; half < 2; ++half) {
-      const int out = first_out + lane() / 4 + 8 * half;
+      const int out = first_out + own_lane() / 4 + 8 * half;
       const float total = reduce::sum_lanes(totals.bias[half], 1, 4);
       if (out >= int(c.outs)) continue;
       const int64_t index = group * c.outs + out;
-      if (c.sums.of[1].data && lane() % 4 == 0) reduce::store_sum(c.sums.of[1], part, index, total);
+      if (c.sums.of[1].data && own_lane() % 4 == 0)
+        reduce::store_sum(c.sums.of[1], part, index, total);
       JAX_OPS_UNROLL
       for (int i = 0; i < kFanTaps / 4; ++i) {
-        const int tap = i / 2 * 8 + lane() % 4 * 2 + i % 2;
+        const int tap = i / 2 * 8 + own_lane() % 4 * 2 + i % 2;
         if (tap < int(c.taps))
           reduce::store_sum(c.sums.of[0], part, index * c.taps + tap,
                             totals.weights[0][i / 2 * 4 + 2 * half + i % 2]);

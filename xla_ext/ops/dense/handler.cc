@@ -42,6 +42,7 @@ void run(const Call& call, const ProductRoute& route, const Buffer& workspace) {
   if (const auto* spread = std::get_if<SpreadPlan>(&plan)) return launch(call.stream, *spread);
   if (const auto* gather = std::get_if<GatherPlan>(&plan)) return launch(call.stream, *gather, {});
   if (const auto* slim = std::get_if<SlimPlan>(&plan)) return launch(call.stream, *slim, {});
+  if (const auto* relay = std::get_if<RelayPlan>(&plan)) return launch(call.stream, *relay, {});
   if (const auto* resident = std::get_if<ResidentPlan>(&plan))
     return launch(call.stream, p, *resident, workspace.data);
   if (const auto* ring = std::get_if<RingProductPlan>(&plan))
@@ -172,6 +173,7 @@ void handle_backward(const Call& call) {
   if (const auto* small = std::get_if<SmallPlan>(&both)) return launch(call.stream, *small);
   if (const auto* gather = std::get_if<GatherPlan>(&both)) return run(call, c, *gather, workspace);
   if (const auto* slim = std::get_if<SlimPlan>(&both)) return run(call, c, *slim, workspace);
+  if (const auto* relay = std::get_if<RelayPlan>(&both)) return run(call, c, *relay, workspace);
   if (const auto* fan = std::get_if<FanPlan>(&both)) {
     return sum_in_parts(call, c, fan->parts, workspace, [&](const Correlation& staged) {
       launch(call.stream, staged, *fan, p.weight, dx.data);

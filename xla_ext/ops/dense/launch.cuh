@@ -5,6 +5,34 @@
 
 namespace jax_ops::dense {
 
+struct BoxShape {
+  int line_bytes, lines;
+  bool swizzled = false;
+};
+
+// The planes have `channels` each, so a box gets zeros past the last of them.
+inline device::BoxMap map_of(const Signal& signal, int element_bytes, int64_t channels,
+                             int64_t planes, int64_t rows, BoxShape box) {
+  const bool last = signal.channels_last();
+  const auto bytes = [&](int64_t elements) { return uint64_t(elements * element_bytes); };
+  return device::make_map(
+      {signal.data,
+       {bytes(last ? channels : signal.length), uint64_t(last ? signal.length : channels),
+        uint64_t(planes), uint64_t(rows)},
+       {bytes(last ? signal.position_stride : signal.channel_stride),
+        bytes(channels * signal.channel_stride), bytes(signal.batch_stride)},
+       box.line_bytes,
+       box.lines,
+       box.swizzled});
+}
+
+// With a plane for each set.
+inline device::BoxMap map_of(const Windows& w, const Signal& signal, int64_t channels,
+                             BoxShape box) {
+  return map_of(signal, w.element_bytes, channels, w.sets,
+                (signal.group_stride ? w.groups : 1) * w.batch, box);
+}
+
 // Settles how `signal` is copied: by the plan's boxes, `times` over, if it has any and the device
 // can, and by pieces if not.
 inline void use_boxes(BlockPlan& block, BoxPlan& boxes, int times, bool possible,
@@ -15,17 +43,7 @@ inline void use_boxes(BlockPlan& block, BoxPlan& boxes, int times, bool possible
     return;
   }
   block.boxed_bytes += times * boxes.count * boxes.bytes;
-  const bool last = signal.channels_last();
-  const auto bytes = [&](int64_t elements) { return uint64_t(elements * w.element_bytes); };
-  map = device::make_map(
-      {signal.data,
-       {bytes(last ? channels : signal.length), uint64_t(last ? signal.length : channels),
-        uint64_t(w.sets), uint64_t((signal.group_stride ? w.groups : 1) * w.batch)},
-       {bytes(last ? signal.position_stride : signal.channel_stride),
-        bytes(channels * signal.channel_stride), bytes(signal.batch_stride)},
-       boxes.bytes / boxes.height,
-       boxes.height,
-       boxes.vectors != 0});
+  map = map_of(w, signal, channels, {boxes.bytes / boxes.height, boxes.height, boxes.vectors != 0});
 }
 
 }  // namespace jax_ops::dense

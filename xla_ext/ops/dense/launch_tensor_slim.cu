@@ -1,22 +1,15 @@
+#include "ops/dense/launch.cuh"
 #include "ops/dense/slim.cuh"
 
 namespace jax_ops::dense {
 namespace {
 
-// Its planes are the blocks' channels, so a box gets zeros past the last of them.
+// With a plane for each block's channels.
 device::BoxMap map_of(const Spans& spans, void* data, int set_tiles) {
-  const Signal& signal = spans.signal;
-  const bool last = signal.channels_last();
-  const auto bytes = [](int64_t elements) { return uint64_t(2 * elements); };
-  return device::make_map({data,
-                           {bytes(last ? spans.channels : signal.length),
-                            uint64_t(last ? signal.length : spans.channels), uint64_t(set_tiles),
-                            uint64_t(spans.size / signal.batch_stride)},
-                           {bytes(spans.line_stride), bytes(spans.channels * signal.channel_stride),
-                            bytes(signal.batch_stride)},
-                           2 * spans.line_pitch,
-                           spans.box_lines,
-                           spans.swizzled});
+  Signal signal = spans.signal;
+  signal.data = data;
+  return dense::map_of(signal, 2, spans.channels, set_tiles, spans.size / signal.batch_stride,
+                       {2 * spans.line_pitch, spans.box_lines, spans.swizzled});
 }
 
 template <typename T>

@@ -48,6 +48,7 @@ ProductRoute route(const Product& p, int64_t workspace_bytes, Gpu gpu) {
       best = {p, *resident, kResidentShare * best.cycles};
   }
   if (gpu.is_hopper) consider(best, p, plan_ring(p, workspace_bytes, gpu.shared_bytes));
+  if (gpu.is_hopper) consider(best, p, plan_relay(p, gpu.shared_bytes));
   consider(best, p, plan_small(&p, nullptr, gpu.shared_bytes));
   consider(best, p, plan_spread(p));
   consider(best, p, plan_gather(p));
@@ -103,6 +104,7 @@ BackwardRoute route_backward(const Product& p, const Correlation& c, int64_t wor
   const std::vector<Product> parts = transposed(p, p.y, p.x);
   if (parts.size() == 1) offer(plan_small(&parts[0], &c, gpu.shared_bytes));
   if (gpu.is_hopper) offer(plan_slim_transposed(p, &c, max_parts, gpu.shared_bytes));
+  if (gpu.is_hopper) offer(plan_relay_backward(p, c, max_parts, gpu.shared_bytes));
   const auto fan = plan_fan(c, max_parts, gpu.shared_bytes);
   if (!fan || c.outs <= kMostOutsOverFan) offer(plan_gather_transposed(p, &c, max_parts));
   return fan && std::holds_alternative<std::monostate>(best) ? *fan : best;
@@ -119,10 +121,14 @@ std::array<double, 4> estimate_microseconds(const Convolution& conv) {
   const int64_t max_parts = reduce::parts_that_fit(
       correlation_workspace_bytes(p.batch * p.count, sums, false), sums, p.type);
   const auto slim = plan_slim_transposed(p, &c, max_parts, kH100.shared_bytes);
+  const auto relay = plan_relay_backward(p, c, max_parts, kH100.shared_bytes);
   return {route_forward(p, room(p.outs, p.channels), kH100).cycles / kCyclesOfMicrosecond,
           cycles_of(route_transposed(p, room(p.channels, p.outs), kH100)) / kCyclesOfMicrosecond,
           route(c, max_parts, kH100).cycles / kCyclesOfMicrosecond,
-          (slim ? slim->cycles : INFINITY) / kCyclesOfMicrosecond};
+          (slim    ? slim->cycles
+           : relay ? relay->cycles
+                   : INFINITY) /
+              kCyclesOfMicrosecond};
 }
 
 }  // namespace jax_ops::dense

@@ -12,6 +12,7 @@ namespace jax_ops::dense {
 // Tiles, positions within one, and the weights of a set are counted in 32 bits.
 inline constexpr int64_t kMaxCount = INT32_MAX / 4;
 inline constexpr int kStageAlignment = 8 * device::kPanelLineBytes, kArrivalsBytes = 64;
+inline constexpr int kBoxAlignment = 128;
 
 inline bool suits_tensor_cores(const Windows& w) {
   const bool rounds = w.element_bytes == 2 || (w.type == Type::kF32 && !w.exact);

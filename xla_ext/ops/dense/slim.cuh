@@ -5,6 +5,7 @@
 #include "ops/dense/slim_product.cuh"
 #include "ops/dense/slim_turn.cuh"
 #include "ops/dense/slim_weights.cuh"
+#include "ops/dense/staged_sums.cuh"
 
 namespace jax_ops::dense {
 
@@ -21,7 +22,7 @@ struct Slim {
   SlimPlan plan;
   device::BoxMap input_maps[2], result_maps[2];
 
-  static JAX_OPS_DEVICE void sync() { device::sync_roles<kThreads>(); }
+  static JAX_OPS_DEVICE void sync() { device::sync_some(0, kThreads); }
 
   JAX_OPS_DEVICE device::Arrivals& arrivals(int buffer) const {
     return shared_at<device::Arrivals>(plan.arrivals_offset)[buffer];
@@ -143,7 +144,13 @@ struct Slim {
   JAX_OPS_DEVICE void finish() const {
     if (!plan.correlates) return;
     sync();
-    store_gradients(plan);
+    const SlimCorrelation& c = plan.correlation;
+    const SlimBlock block(plan);
+    const int outs = plan.sets * c.outs;
+    store_gradients(c.sums, block.part,
+                    (block.group * plan.set_tiles.divisor() + block.set_tile) * int64_t{outs}, outs,
+                    c.channels * c.taps, shared_at<float>(c.staged_offset), c.staged_pitch,
+                    {own_thread(), kThreads});
   }
 
   template <typename Visit>

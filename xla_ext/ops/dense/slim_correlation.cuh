@@ -2,36 +2,8 @@
 #pragma once
 
 #include "ops/dense/slim_tile.cuh"
-#include "ops/reduce/team.cuh"
 
 namespace jax_ops::dense {
-
-// The whole block stores what `stage_gradients` has left.
-JAX_OPS_DEVICE void store_gradients(const SlimPlan& plan) {
-  const SlimCorrelation& c = plan.correlation;
-  const auto& [weights, biases] = c.sums.of;
-  const SlimBlock block(plan);
-  const int outs = plan.sets * c.outs, terms = c.channels * c.taps, me = own_thread();
-  const int64_t first = (block.group * plan.set_tiles.divisor() + block.set_tile) * int64_t{outs};
-  const float* staged = shared_at<float>(c.staged_offset);
-  if (biases.data && me < outs)
-    reduce::store_sum(biases, block.part, first + me, staged[outs * c.staged_pitch + me]);
-  JAX_OPS_ROLLED
-  for (int out = me / kWarp; out < outs; out += kSlimThreads / kWarp) {
-    const float* from = staged + out * c.staged_pitch;
-    const int64_t index = (first + out) * terms;
-    if (weights.type == Type::kF32 && terms % 4 == 0) {
-      float* to = static_cast<float*>(weights.data) + block.part * weights.count + index;
-      JAX_OPS_ROLLED
-      for (int i = me % kWarp * 4; i < terms; i += 4 * kWarp)
-        Pack<float, 4>::load_shared(from + i).store(to + i);
-      continue;
-    }
-    JAX_OPS_ROLLED
-    for (int i = me % kWarp; i < terms; i += kWarp)
-      reduce::store_sum(weights, block.part, index + i, from[i]);
-  }
-}
 
 template <typename T, int N>
 struct SlimCorrelationTeam {

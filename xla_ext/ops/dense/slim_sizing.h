@@ -6,8 +6,6 @@
 
 namespace jax_ops::dense {
 
-inline constexpr int kBoxAlignment = 128;
-
 // The shape of a tile of `windows`. Laid end to end, its runs put the taps `dilation` apart, behind
 // a padding of `pad`.
 struct Cut {

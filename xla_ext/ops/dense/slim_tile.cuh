@@ -1,6 +1,7 @@
 // Where the slim kernel's tiles lie, in memory and in shared memory.
 #pragma once
 
+#include "device/block.cuh"
 #include "device/boxes.cuh"
 #include "device/pack.cuh"
 #include "ops/dense/slim_plan.h"
@@ -8,15 +9,6 @@
 namespace jax_ops::dense {
 
 using Octet = Pack<uint16_t, kOctet>;
-
-template <typename T = char>
-JAX_OPS_DEVICE T* shared_at(int offset) {
-  return reinterpret_cast<T*>(device::shared<char>() + offset);
-}
-
-// Opaque, or every address that follows from them would be held in a register throughout.
-JAX_OPS_DEVICE int own_thread() { return device::keep(device::thread_index()); }
-JAX_OPS_DEVICE int own_lane() { return own_thread() & (kWarp - 1); }
 
 struct SlimBlock {
   int set_tile, group, part;
