@@ -16,7 +16,7 @@ double working(const RelayPlan& plan) {
   const double correlation = plan.correlates ? 700 + units * (225 + 1.4 * plan.columns) : 0;
   const double stage = 196 + plan.stage_bytes * (p.x.channels_last() ? 0.0035 : 0.006);
   return steps * (17 + 0.4 * plan.columns) + correlation + plan.stages * stage +
-         6 * least<int64_t>(plan.columns, p.outs);
+         (plan.whole_vectors ? 6 : 8) * least<int64_t>(plan.columns, p.outs);
 }
 
 }  // namespace
@@ -30,8 +30,9 @@ double cycles_of(const RelayPlan& plan) {
       1.0 * p.groups * p.sets * p.batch * (p.x.length * p.channels + (1 + both) * p.count * p.outs);
   const double waiting = plan.stages * (490 + 0.052 * plan.stage_bytes) / plan.depth.divisor();
   // Whichever of these three is the busiest sets the pace.
-  const double busiest = std::cbrt(std::pow(tiles * working(plan), 3) +
-                                   std::pow(tiles * waiting, 3) + std::pow(kRelayElement * elements, 3));
+  const double busiest =
+      std::cbrt(std::pow(tiles * working(plan), 3) + std::pow(tiles * waiting, 3) +
+                std::pow(kRelayElement * elements, 3));
   return kRelayLaunch + both * kRelayEnd + waves * (0.14 + 0.37 * both) * weights + busiest;
 }
 
