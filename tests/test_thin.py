@@ -51,6 +51,14 @@ def test_the_thin_kernels_do_all_the_work(rows, channels, outs, dtype, data_form
         checks.conv1d(rows, channels, 136, 7, outs=outs, dtype=dtype, **options)
 
 
+@pytest.mark.parametrize(("channels", "outs", "length"), [(1, 33, 380), (2, 72, 292), (13, 1, 388)])
+def test_rows_that_begin_halfway_through_a_sector(channels, outs, length):
+    """So many that squares overlap. With an odd number of channels, batch rows alternate too."""
+    options = dict(groups=1, padding=(1, 1), activation="relu", parameter_dtype=F16)
+    with only_kernels("dense", "Spread", "Gather"):
+        checks.conv1d(140, channels, length, 3, outs=outs, **options)
+
+
 @pytest.mark.parametrize("data_format", FORMATS)
 @pytest.mark.parametrize(("outs", "width", "stride"), [(1, 16, 8), (2, 5, 3), (3, 2, 4)])
 def test_upsampling_to_few_channels(outs, width, stride, data_format):

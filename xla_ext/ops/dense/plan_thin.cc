@@ -8,6 +8,8 @@ namespace {
 constexpr int64_t kFewestWideChannels = 12;
 // A lane moves so many at once, so the wide side's lines must be made of them.
 constexpr int64_t kLaneElements = 4;
+// In a shorter row, overlapping squares could double the tiles.
+constexpr int64_t kFewestOverlapped = 256;
 constexpr int64_t kBlockWarps = 8;
 constexpr int64_t kResidentWarps = 16;  // on a multiprocessor
 
@@ -60,7 +62,8 @@ ThinPlan plan_tile(const ThinLayer& layer, int64_t most_across) {
   const int64_t along = clamped(ceil_div(layer.wide.length, kSquare), 1, kBlockWarps / across);
   plan.across = SmallDivider(across);
   plan.channel_tiles = SmallDivider(ceil_div(squares, across));
-  plan.windows = along * kSquare, plan.grid.threads = across * along * kWarp;
+  plan.square_step = kSquare, plan.tile_step = plan.windows = along * kSquare;
+  plan.grid.threads = across * along * kWarp;
   const int64_t reach = (layer.taps.divisor() - 1) * layer.dilation;
   plan.window_stride = layer.stride.divisor() * layer.thin.position_stride;
   plan.first_inside = layer.stride.steps_below(layer.pad);
@@ -71,7 +74,7 @@ ThinPlan plan_tile(const ThinLayer& layer, int64_t most_across) {
 
 // Shares `windows` of each row out between about one wave of blocks.
 bool plan_grid(ThinPlan& plan, const Windows& w, int64_t windows, int64_t max_parts) {
-  const int64_t tiles = ceil_div(windows, plan.windows - plan.halo);
+  const int64_t tiles = ceil_div(windows, plan.tile_step);
   if (w.batch > kMaxCount / tiles) return false;
   const int64_t columns = w.groups * plan.channel_tiles.divisor(),
                 wave = kNominalMultiprocessors * (kResidentWarps * kWarp / plan.grid.threads);
@@ -101,8 +104,8 @@ std::optional<GatherPlan> plan_gather(const ThinLayer& layer, const Windows& w, 
                                   layer.wide.channels_last() ? 1 : kLaneElements);
     if (2 * halo > plan.windows) return {};
     take_parameters(plan, *p);
-    plan.result = layer.thin.data, plan.halo = halo;
-    plan.owned = SmallDivider((plan.windows - halo) * stride);
+    plan.result = layer.thin.data, plan.halo = halo, plan.tile_step -= halo;
+    plan.owned = SmallDivider(plan.tile_step * stride);
     plan.pitch = plan.windows + 4;  // the terms that a warp writes at once lie in other banks
     plan.half_floats = plan.across.divisor() * layer.terms * plan.pitch;
     // Positions past the last window get their zeros from windows that do not exist.
@@ -127,7 +130,13 @@ std::optional<SpreadPlan> plan_spread(const Product& p) {
   take_parameters(plan, p);
   if (!plan_grid(plan, p, p.count, kMaxCount)) return {};
   plan.cycles = cycles_of(plan);
-  return plan;
+  // Overlaps bring such rows up to the speed that the estimate assumes, once stores set the pace.
+  const bool splits_sectors =
+      p.type == Type::kF32 && !p.y.channels_last() && p.count % (2 * kLaneElements) != 0;
+  if (!splits_sectors || plan.items == plan.parts || p.count < kFewestOverlapped) return plan;
+  plan.square_step = kOverlappedStep, plan.halo = kLaneElements;
+  plan.tile_step = plan.windows / kSquare * kOverlappedStep;
+  return plan_grid(plan, p, p.count + plan.halo, kMaxCount) ? std::optional(plan) : std::nullopt;
 }
 
 std::optional<GatherPlan> plan_gather(const Product& p) {

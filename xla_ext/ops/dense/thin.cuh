@@ -54,7 +54,7 @@ class ThinWarp {
 
   JAX_OPS_DEVICE Square square(int item) const {
     const auto [row, tile] = plan_.window_tiles.divide(item);
-    return {row, tile * (plan_.windows - plan_.halo) - plan_.halo + along * kSquare};
+    return {row, tile * plan_.tile_step - plan_.halo + along * plan_.square_step};
   }
 
   JAX_OPS_DEVICE int64_t line_stride() const {
@@ -71,6 +71,11 @@ class ThinWarp {
   JAX_OPS_DEVICE bool has(Square at, int line, int element) const {
     return first_channel + (kLast ? element : line) < plan_.channels &&
            unsigned(at.window + (kLast ? line : element)) < unsigned(plan_.wide.length);
+  }
+
+  JAX_OPS_DEVICE bool has_all(Square at) const {
+    return (first_channel + kSquare <= plan_.channels) & (at.window >= 0) &
+           (at.window + kSquare <= int(plan_.wide.length));
   }
 
   JAX_OPS_DEVICE Term term(int index) const {
@@ -94,11 +99,12 @@ class ThinWarp {
            ((at.window + window) * plan_.window_stride + term.offset);
   }
 
-  // Terms of the square's windows `first + window_of(i)`, with zeros for padding and for windows
-  // that are not `wanted`.
-  template <int kTerms, int kWindows, typename WindowOf, typename Wanted>
+  // Terms of the square's windows `first + window_of(i)`, with zeros for padding. Away from a
+  // row's ends only terms that are not `needed` are zero, and near them windows that are not
+  // `wanted`.
+  template <int kTerms, int kWindows, typename WindowOf, typename Needed, typename Wanted>
   JAX_OPS_DEVICE void load(Square at, const Term (&terms)[kTerms], int first, WindowOf window_of,
-                           bool all_wanted, Wanted wanted,
+                           Needed needed, Wanted wanted,
                            Pack<T, 1> (&values)[kTerms][kWindows]) const {
     const auto run = [&](auto is_there) {
       JAX_OPS_UNROLL
@@ -109,12 +115,11 @@ class ThinWarp {
         for (int i = 0; i < kWindows; ++i) {
           values[term][i] = {};
           values[term][i].load_if(is_there(terms[term], first + window_of(i)),
-                                  from + window_of(i) * plan_.window_stride);
+                                  from + int64_t{plan_.window_stride} * window_of(i));
         }
       }
     };
-    if (JAX_OPS_LIKELY(all_wanted && is_inside(at)))
-      return run([](Term term, int) { return term.exists(); });
+    if (JAX_OPS_LIKELY(is_inside(at))) return run([&](Term term, int) { return needed(term); });
     run([&](Term term, int window) {
       return wanted(window) && is_inside(term, at.window + window);
     });

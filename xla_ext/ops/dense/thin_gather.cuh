@@ -15,9 +15,15 @@ struct Gather {
   using Warp = ThinWarp<T, kLast>;
   using Square = typename Warp::Square;
   using Term = typename Warp::Term;
+  using Packs = Pack<T, 4>[8];
+  using Terms = Pack<T, 1>[kColumns][8];
   using Values = float[4][8];
   using Factors = uint32_t[kColumns][8];
   using Sums = float[4][2 * kColumns];
+
+  struct Place : Square {
+    const T* corner;
+  };
 
   struct Totals {
     Sums weights;
@@ -38,34 +44,48 @@ struct Gather {
     return sum / 2 * 8 + 2 * warp.q + sum % 2;
   }
 
-  JAX_OPS_DEVICE const T* wide() const { return static_cast<const T*>(plan.wide.data); }
+  JAX_OPS_DEVICE Place locate(const Warp& warp, int item) const {
+    const Square at = warp.square(item);
+    return {at, device::keep(static_cast<const T*>(plan.wide.data) + warp.offset(at, 0, 0))};
+  }
 
   // Zeros for what lies outside the row.
   template <bool kAlongLines>
-  JAX_OPS_DEVICE void load(const Warp& warp, Square at, Values& values) const {
+  JAX_OPS_DEVICE void load(const Warp& warp, Place at, Packs& packs) const {
     const int line = kAlongLines ? warp.g : 4 * warp.q,
               element = 4 * (kAlongLines ? warp.q : warp.g);
-    const T* from = wide() + warp.offset(at, line, element);
     const int64_t line_bytes = warp.line_stride() * int{sizeof(T)};
-    Pack<T, 4> packs[8] = {};
-    JAX_OPS_UNROLL
-    for (int i = 0; i < 8; ++i) {
-      if constexpr (kAlongLines) {
-        packs[i].load_if(warp.has(at, line + i / 2 * 8, element + i % 2 * 16), from + i % 2 * 16);
-        if (i % 2) from = device::advanced(from, 8 * line_bytes);
-      } else {
-        packs[i].load_if(warp.has(at, line + summed(i), element), from);
-        from = device::advanced(from, (summed(i + 1) - summed(i)) * line_bytes);
+    const auto run = [&](auto has) {
+      const T* from = at.corner + line * warp.line_stride() + element;
+      JAX_OPS_UNROLL
+      for (int i = 0; i < 8; ++i) {
+        packs[i] = {};
+        if constexpr (kAlongLines) {
+          packs[i].load_if(has(line + i / 2 * 8, element + i % 2 * 16), from + i % 2 * 16);
+          if (i % 2) from = device::advanced(from, 8 * line_bytes);
+        } else {
+          packs[i].load_if(has(line + summed(i), element), from);
+          from = device::advanced(from, (summed(i + 1) - summed(i)) * line_bytes);
+        }
       }
+    };
+    if (JAX_OPS_LIKELY(warp.has_all(at))) {
+      run([](int, int) { return std::true_type{}; });
+    } else {
+      run([&](int own_line, int own_element) { return warp.has(at, own_line, own_element); });
     }
+  }
+
+  template <bool kAlongLines>
+  static JAX_OPS_DEVICE void unpack(const Packs& packs, Values& values) {
     JAX_OPS_UNROLL
     for (int i = 0; i < 32; ++i)
       values[i / 8][i % 8] = kAlongLines ? packs[i / 4][i % 4] : packs[i % 8][i / 8];
   }
 
-  JAX_OPS_DEVICE void prefetch(const Warp& warp, Square at) const {
+  JAX_OPS_DEVICE void prefetch(const Warp& warp, Place at) const {
     const int line = device::thread_index() % kWarp;
-    if (warp.has(at, line, 0)) device::prefetch(wide() + warp.offset(at, line, 0));
+    if (warp.has(at, line, 0)) device::prefetch(at.corner + line * warp.line_stride());
   }
 
   JAX_OPS_DEVICE void multiply(Sums& sums, const Values& values, const Factors& factors) const {
@@ -90,7 +110,7 @@ struct Gather {
     return device::any_lane(zero != 0);
   }
 
-  JAX_OPS_DEVICE void add_one_by_one(const Warp& warp, Square at, Sums& sums) const {
+  JAX_OPS_DEVICE void add_one_by_one(const Warp& warp, Place at, Sums& sums) const {
     JAX_OPS_ROLLED
     for (int i = 0; i < 8 * kColumns * kSquare; ++i) {
       const int window = i % kSquare, sum = i / kSquare;
@@ -98,7 +118,7 @@ struct Gather {
       const int line = kLast ? window : channel, element = kLast ? channel : window;
       const Term term = warp.term(term_of(warp, sum % (2 * kColumns)));
       if (!warp.has(at, line, element) || !warp.is_inside(term, at.window + window)) continue;
-      const float product = load_value(wide() + warp.offset(at, line, element)) *
+      const float product = load_value(at.corner + line * warp.line_stride() + element) *
                             load_value(warp.address(at, term, window));
       JAX_OPS_UNROLL
       for (int j = 0; j < 8 * kColumns; ++j)
@@ -119,21 +139,41 @@ struct Gather {
     return (loaded[0][0] + loaded[1][0]) + (loaded[2][0] + loaded[3][0]);
   }
 
-  JAX_OPS_DEVICE void add_gradients(const Warp& warp, Square at, const Term (&terms)[kColumns],
+  static JAX_OPS_DEVICE void add_biases(const Values& values, int window, Totals& totals) {
+    JAX_OPS_UNROLL
+    for (int i = 0; i < 4; ++i) totals.biases[i] += values[i][window];
+  }
+
+  // Loads what an item needs first.
+  JAX_OPS_DEVICE void fetch(const Warp& warp, Place at, const Term (&terms)[kColumns], Packs& packs,
+                            Terms& loaded) const {
+    JAX_OPS_UNROLL
+    for (int i = 0; i < 8 * kColumns; ++i) loaded[i / 8][i % 8] = {};
+    if (!plan.sums.of[0].data) return load<kLast>(warp, at, packs);
+    load<!kLast>(warp, at, packs);
+    // A term that does not exist has sums of its own, which are never stored.
+    warp.load(
+        at, terms, 4 * warp.q, summed, [](Term) { return std::true_type{}; },
+        [&](int window) { return at.window + window < int(plan.wide.length); }, loaded);
+  }
+
+  JAX_OPS_DEVICE void add_gradients(const Warp& warp, Place at, const Packs& packs, Terms& loaded,
                                     Totals& totals) const {
     Values values;
-    load<!kLast>(warp, at, values);
+    unpack<!kLast>(packs, values);
     const int halo = plan.halo - warp.along * kSquare;
-    Pack<T, 1> loaded[kColumns][8] = {};
-    warp.load(
-        at, terms, 4 * warp.q, summed, halo <= 0,
-        [&](int window) { return window >= halo && at.window + window < int(plan.wide.length); },
-        loaded);
-    if (plan.sums.of[1].data && plan.x_is_thin) {
+    if (halo > 0) {
       JAX_OPS_UNROLL
-      for (int i = 0; i < 32; ++i) {
-        if (4 * warp.q + summed(i / 4) >= halo) totals.biases[i % 4] += values[i % 4][i / 4];
+      for (int i = 0; i < 8; ++i) {
+        if (4 * warp.q + summed(i) < halo) {
+          loaded[0][i] = loaded[1][i] = {};
+        } else {
+          add_biases(values, i, totals);
+        }
       }
+    } else if (plan.sums.of[1].data && plan.x_is_thin) {
+      JAX_OPS_UNROLL
+      for (int i = 0; i < 8; ++i) add_biases(values, i, totals);
     } else if (plan.sums.of[1].data && warp.first_channel == 0) {
       totals.biases[0] += sum_thin(warp, at);
     }
@@ -146,10 +186,10 @@ struct Gather {
     multiply(totals.weights, values, factors);
   }
 
-  JAX_OPS_DEVICE void stage_terms(const Warp& warp, Square at, const Factors& weights,
+  JAX_OPS_DEVICE void stage_terms(const Warp& warp, const Packs& packs, const Factors& weights,
                                   float* staged) const {
     Values values;
-    load<kLast>(warp, at, values);
+    unpack<kLast>(packs, values);
     Sums sums = {};
     multiply(sums, values, weights);
     staged += warp.across * plan.terms * plan.pitch + warp.along * kSquare + row_of(warp, kLast, 0);
@@ -243,12 +283,14 @@ struct Gather {
 
   JAX_OPS_DEVICE void operator()() const {
     const Warp warp(plan);
-    Square next = warp.square(warp.part);
-    prefetch(warp, next);
+    Place next = locate(warp, warp.part);
     Term terms[kColumns];
     JAX_OPS_UNROLL
     for (int column = 0; column < kColumns; ++column)
       terms[column] = warp.term(8 * column + warp.g);
+    Packs packs;
+    Terms loaded;
+    fetch(warp, next, terms, packs, loaded);
     Factors weights = {};
     if (plan.result) {
       JAX_OPS_UNROLL
@@ -258,13 +300,19 @@ struct Gather {
     Totals totals{};
     JAX_OPS_ROLLED
     for (int item = warp.part, half = 0; item < plan.items; item += plan.parts, half ^= 1) {
-      const Square at = next;
-      next = warp.square(item + plan.parts);
-      if (item + plan.parts < plan.items) prefetch(warp, next);
-      if (plan.sums.of[0].data) add_gradients(warp, at, terms, totals);
-      if (!plan.result) continue;
+      const Place at = next;
+      // The last item loads itself again, since a load that may not happen would hold registers.
+      next = locate(warp, item + plan.parts < plan.items ? item + plan.parts : item);
+      prefetch(warp, next);
+      if (plan.sums.of[0].data) {
+        add_gradients(warp, at, packs, loaded, totals);
+        if (plan.result) load<kLast>(warp, at, packs);
+      }
       float* staged = device::shared<float>() + half * plan.half_floats;
-      stage_terms(warp, at, weights, staged);
+      if (plan.result) stage_terms(warp, packs, weights, staged);
+      // The next square travels while this one's terms are added up.
+      fetch(warp, next, terms, packs, loaded);
+      if (!plan.result) continue;
       device::sync_block();
       store_thin(warp, at, staged);
     }

@@ -9,6 +9,9 @@ namespace jax_ops::dense {
 
 inline constexpr int kThinTerms = 16, kThinChannels = 4, kSquare = 32;
 inline constexpr int kSpreadWarps = 8, kGatherWarps = 16;
+// Storing half of a 32-byte sector is slow. Where f32 rows can begin halfway through one, Spread's
+// squares overlap by a sector.
+inline constexpr int kOverlappedStep = kSquare - 8;
 
 // Each position of `wide` has a window of `thin`, whose channels and taps are its *terms*.
 struct ThinLayer {
@@ -25,6 +28,7 @@ struct ThinLayer {
 struct ThinPlan : ThinLayer {
   device::Grid grid;
   int windows, halo, items, parts;
+  int square_step, tile_step;  // in windows
   SmallDivider across, channel_tiles, groups, window_tiles;
   int batch;
   int window_stride;             // in the thin side

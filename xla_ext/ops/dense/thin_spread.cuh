@@ -28,12 +28,20 @@ struct Spread {
     if (warp.is_inside(term, at.window + window)) device::prefetch(warp.address(at, term, window));
   }
 
+  // With overlapping squares, each sector is stored whole, by the square in whose step it begins.
+  JAX_OPS_DEVICE bool owns(const Warp& warp, const T* vector) const {
+    if (kLast || kIsHalf<T> || plan.square_step == kSquare) return true;
+    const int first = warp.g - int(reinterpret_cast<uintptr_t>(vector) / kVectorBytes % 2);
+    return unsigned(first) < kOverlappedStep / 4;
+  }
+
   JAX_OPS_DEVICE void store(const Warp& warp, Square at, const Sums& sums, void* y) const {
     T* to = static_cast<T*>(y) + warp.offset(at, line_of(warp, 0), 4 * warp.g);
     JAX_OPS_UNROLL
     for (int i = 0; i < 8; ++i) {
       const float four[] = {sums[0][i], sums[1][i], sums[2][i], sums[3][i]};
-      Pack<T, 4>::of(four).store_if(warp.has(at, line_of(warp, i), 4 * warp.g), to);
+      Pack<T, 4>::of(four).store_if(warp.has(at, line_of(warp, i), 4 * warp.g) & owns(warp, to),
+                                    to);
       to = device::advanced(to, warp.line_stride() * (i % 2 ? 7 : 1) * int{sizeof(T)});
     }
   }
@@ -46,8 +54,8 @@ struct Spread {
     Pack<T, 1> loaded[4][4] = {};
     const auto fetch = [&](Square at) {
       warp.load(
-          at, terms, kLast ? warp.g : 4 * warp.g, [](int i) { return kLast ? 8 * i : i; }, true,
-          [](int) { return true; }, loaded);
+          at, terms, kLast ? warp.g : 4 * warp.g, [](int i) { return kLast ? 8 * i : i; },
+          [](auto term) { return term.exists(); }, [](int) { return true; }, loaded);
     };
     Square next = warp.square(warp.part);
     fetch(next);
