@@ -92,6 +92,15 @@ def test_rows_that_end_near_the_end_of_a_run(beyond, dtype, run, data_format):
         )
 
 
+@pytest.mark.parametrize("data_format", FORMATS)
+@pytest.mark.parametrize("multiplier", [1, 2])
+@pytest.mark.parametrize("width", [2, 6, 7, 11])
+def test_each_count_of_taps_that_one_pass_serves(width, multiplier, data_format):
+    options = dict(stride=3, padding=(width // 2, 9), dtype=BF16, data_format=data_format)
+    with only_tiled():
+        checks.conv1d(2, 35, 1001, width, outs=35 * multiplier, **options)
+
+
 def test_an_anti_aliased_upsampler():
     with only_tiled():
         checks.conv_transpose1d(2, 5, 1034, 12, stride=2, padding=(15, 15))
@@ -105,7 +114,7 @@ def layer(data_format, width, stride, multiplier, draw=normal, groups=()):
 
 
 # (width, stride, multiplier). The second skips inputs, and the third ends before its input does.
-LAYERS = [(37, 1, 1), (2, 3, 1), (7, 4, 2)]
+LAYERS = [(37, 1, 1), (2, 3, 1), (7, 4, 2), (7, 2, 1), (3, 1, 3)]
 
 
 @pytest.mark.parametrize("data_format", FORMATS)
@@ -130,6 +139,20 @@ def test_a_nan_reaches_only_its_windows(place, shape, data_format):
     function = functools.partial(jax_ops.conv1d, implementation="cuda", **options)
     y, gradients = value_and_gradients(function, inputs, dy)
     for actual, wanted in zip((y, *gradients), (expected, *pull_back(dy)), strict=True):
+        assert_close(actual, wanted, F32)
+
+
+@pytest.mark.parametrize("data_format", FORMATS)
+@pytest.mark.parametrize("shape", LAYERS, ids=str)
+def test_a_nan_in_dy_reaches_only_its_window(shape, data_format):
+    inputs, options = layer(data_format, *shape)
+    expected, pull_back = reference.conv1d(*inputs, **options)
+    dy = normal(3, expected.shape)
+    channels_first = dy.swapaxes(1, 2) if data_format == "NLC" else dy
+    channels_first[0, 1, 20] = channels_first[1, 4, -1] = np.nan
+    function = functools.partial(jax_ops.conv1d, implementation="cuda", **options)
+    _, gradients = value_and_gradients(function, inputs, dy)
+    for actual, wanted in zip(gradients, pull_back(dy), strict=True):
         assert_close(actual, wanted, F32)
 
 

@@ -122,6 +122,7 @@ def thin_cases():
             for data_format in ("NCL", "NLC"):
                 options = dict(dtype=dtype, parameter_dtype=BF16, data_format=data_format)
                 yield case(24, channels, 264, 7, outs=outs, **options)
+    yield case(100, 2, 268, 7, outs=40)  # squares overlap
 
 
 def thin(*shape, **options):
@@ -259,7 +260,7 @@ def cases():
             yield case(checks.conv1d, 3, 2, 704, reach + 1, padding=(0, reach - 8), dtype=dtype)
     for dtype in (F16, BF16, F32):
         conv = case(checks.conv1d, dtype=dtype, activation="silu")
-        for channels, width in [(12, 4), (6, 9), (5, 7), (6, 15), (5, 31)]:
+        for channels, width in [(12, 4), (5, 4), (6, 9), (5, 7), (6, 15), (5, 31)]:
             yield case(conv, 3, channels, 301, width, padding=(width // 2, 1), data_format="NLC")
         for width in (7, 15, 31):
             yield case(
@@ -292,6 +293,9 @@ def cases():
             data_format="NLC",
             dtype=dtype,
         )
+        for data_format in ("NCL", "NLC"):
+            dilated = dict(padding=(20, 20), dilation=20, data_format=data_format)
+            yield case(checks.conv1d, 3, 5, 301, 3, dtype=dtype, **dilated)
         for length in (11, 12):
             yield case(checks.conv1d, 70, 5, length, 3, padding=(1, 1), dtype=dtype)
         for width in (2, 3):
@@ -301,6 +305,7 @@ def cases():
         for data_format in ("NCL", "NLC"):
             tiled = case(checks.conv1d, 2, padding=(7, 2), dtype=dtype, data_format=data_format)
             yield case(tiled, 9, 301, 7, outs=18, stride=3)
+            yield case(tiled, 9, 301, 7, outs=27, stride=3)
             yield case(tiled, 16, 150, 12, stride=2)
             yield case(tiled, 5, 200, 45)
     for data_format in ("NCL", "NLC"):

@@ -67,6 +67,12 @@ int64_t count_runs(int64_t steps, int64_t usual, int64_t overhead, int64_t walke
   return best;
 }
 
+bool serves_channels(const WalkShape& shape, const Convolution& conv) {
+  if (!conv.channels_last) return shape.channels == 1;
+  if (shape.counts == WalkShape::kOdd) return conv.channels % 2 != 0;
+  return shape.counts == WalkShape::kMultiples && conv.channels % shape.channels == 0;
+}
+
 // `scatters` is for the backward walk, which also covers inputs that no window ends on.
 std::optional<WalkPlan> plan_walk(const Convolution& conv, const Request& request,
                                   std::span<const WalkShape> shapes, bool scatters) {
@@ -78,9 +84,7 @@ std::optional<WalkPlan> plan_walk(const Convolution& conv, const Request& reques
   if (farthest > kMaxInt / 2 || conv.channels > kMaxInt) return {};
   const auto shape = std::ranges::find_if(shapes, [&](const WalkShape& s) {
     return s.min_width <= conv.width && conv.width <= s.history + 1 &&
-           ceil_div(conv.out_length, conv.dilation) <= s.max_steps &&
-           (conv.channels_last ? s.serves_channels_last && conv.channels % s.channels == 0
-                               : s.channels == 1);
+           ceil_div(conv.out_length, conv.dilation) <= s.max_steps && serves_channels(s, conv);
   });
   if (shape == std::end(shapes)) return {};
 

@@ -46,18 +46,25 @@ struct WalkShape {
   int channels, steps;     // a thread's tile
   int min_blocks;
   int max_steps = INT32_MAX;  // in one phase of a row
-  bool serves_channels_last = true;
+  // Which numbers of channels it serves, if they are last.
+  enum { kMultiples, kOdd, kNone } counts = kMultiples;
 };
 
 // The first that fits is taken.
 inline constexpr WalkShape kWalkForward[] = {
-    {1, 3, 8, 4, 3, 4}, {1, 3, 4, 8, 4},   {1, 8, 2, 8, 4},   {1, 3, 1, 16, 6, INT32_MAX, false},
-    {1, 8, 1, 8, 6},    {10, 16, 2, 8, 3}, {18, 32, 2, 8, 2}, {10, 32, 1, 16, 3}};
-inline constexpr WalkShape kWalkBackward[] = {
-    {1, 3, 2, 8, 4}, {1, 8, 2, 8, 3}, {1, 8, 1, 8, 4}, {10, 16, 1, 8, 3}, {18, 32, 1, 8, 2}};
+    {1, 3, 8, 4, 3, 4}, {1, 3, 4, 8, 4},
+    {1, 8, 2, 8, 4},    {1, 3, 1, 16, 6, INT32_MAX, WalkShape::kNone},
+    {1, 8, 1, 8, 6},    {10, 16, 2, 8, 3},
+    {18, 32, 2, 8, 2},  {10, 32, 1, 16, 3}};
+inline constexpr WalkShape kWalkBackward[] = {{1, 3, 2, 8, 4},   {1, 8, 2, 8, 3},
+                                              {1, 3, 1, 12, 4},  {1, 8, 1, 8, 4},
+                                              {10, 16, 1, 8, 3}, {18, 32, 1, 8, 2}};
 
-inline constexpr WalkShape kWalkMirrored[] = {
-    {1, 3, 4, 4, 4, 16}, {5, 8, 2, 8, 3}, {10, 16, 2, 8, 2}, {18, 32, 1, 16, 2}};
+inline constexpr WalkShape kWalkMirrored[] = {{1, 3, 4, 4, 4, 16},
+                                              {1, 3, 1, 8, 7, 128, WalkShape::kOdd},
+                                              {5, 8, 2, 8, 3},
+                                              {10, 16, 2, 8, 2},
+                                              {18, 32, 1, 16, 2}};
 
 // An item is `run` steps of one dilation phase of one batch row. Each row of a block takes its own.
 struct WalkPlan {

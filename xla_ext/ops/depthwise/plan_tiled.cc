@@ -15,7 +15,7 @@ constexpr int64_t kLineBytes = 64;
 // Tiles shrink until there are this many blocks.
 constexpr int64_t kBusyBlocks = 4 * kNominalMultiprocessors;
 // Each block is a part of the sums, so past this many they take several tiles.
-constexpr int64_t kSummingBlocks = 12 * kNominalMultiprocessors;
+constexpr int64_t kSummingBlocks = 12 * kNominalMultiprocessors, kFusedBlocks = kSummingBlocks / 2;
 // A block makes up to this many outputs of a channel, to repay the reading of its weights.
 constexpr int64_t kBlockOutputs = 768;
 
@@ -62,6 +62,10 @@ class Planner {
       plan_.origin = -ceil_div(most<int64_t>(-conv.pad, 0), conv.stride);
       plan_.end = most(conv.out_length, ceil_div(conv.pad + conv.length, conv.stride));
     }
+    plan_.fused = wanted.input && wanted.parameters && plan_.phase_taps <= kFewTaps &&
+                  multiplier_ <= kFusedOuts;
+    // Its sums go by the inputs, of which the last window has some further on.
+    if (plan_.fused) plan_.end = most<int64_t>(plan_.end, conv.out_length + plan_.phase_taps - 1);
   }
 
   std::optional<TiledPlan> plan() {
@@ -150,7 +154,9 @@ class Planner {
   std::optional<TiledPlan> finish() {
     if (conv_.batch > kMaxCount / tiles_per_row()) return {};
     plan_.tiles = conv_.batch * tiles_per_row();
-    const int64_t blocks = wanted_.parameters ? kSummingBlocks : INT32_MAX;
+    const int64_t blocks = plan_.fused          ? kFusedBlocks
+                           : wanted_.parameters ? kSummingBlocks
+                                                : INT32_MAX;
     // Beside its products, an output costs about as much as 16 more.
     const int64_t repaying =
         ceil_div(kBlockOutputs * conv_.width / (conv_.width + 16) + 1, plan_.outputs);
@@ -161,12 +167,12 @@ class Planner {
     if (columns() > INT32_MAX / plan_.parts) return {};
 
     if (wanted_.parameters) {
-      const int outs = plan_.channels * multiplier_;
+      const int owners = plan_.channels * (plan_.fused ? 1 : multiplier_);
       // Like a run, a slice spans an odd number of words.
       const int word = sizeof(float) / conv_.element_bytes;
-      plan_.slices = threads_ / (outs * tap_groups_);
+      plan_.slices = threads_ / (owners * tap_groups_);
       plan_.slice_length = (ceil_div(plan_.outputs, plan_.slices * word) | 1) * word;
-      plan_.sums = deal(outs, tap_groups_, plan_.slices);
+      plan_.sums = deal(owners, tap_groups_, plan_.slices);
       used_ = most<int64_t>(used_, threads_ * (kManyTaps + 1) * sizeof(float));
     }
     plan_.channel_tiles = SmallDivider(ceil_div(conv_.channels, plan_.channels));

@@ -1,12 +1,13 @@
 #pragma once
 
-#include "ops/depthwise/tiled.cuh"
+#include "ops/depthwise/tiled_slice.cuh"
 #include "ops/reduce/team.cuh"
 
 namespace jax_ops::depthwise {
 
 // For dx a thread makes a run of one phase, last to first, which reverses the taps. For dweight it
-// keeps a few taps of one phase from tile to tile, and correlates x with its own slice of dy.
+// keeps a few taps of one phase from tile to tile, and correlates x with its own slice of dy. A
+// fused plan does both in a TiledSlice.
 template <typename T, bool kChannelsLast>
 struct TiledBackward {
   static constexpr int kThreads = kTiledThreads, kMinBlocks = 3;
@@ -14,7 +15,6 @@ struct TiledBackward {
   using Signal = typename Block::Signal;
   using Tile = typename Block::Tile;
   static constexpr int kRun = Block::kRun;
-  static constexpr int kTotals = kManyTaps + 1;  // the last is the bias's
 
   Convolution conv;
   TiledPlan plan;
@@ -40,7 +40,7 @@ struct TiledBackward {
 
   // Only outputs that exist take part, so a NaN in x meets no padding of dy.
   JAX_OPS_DEVICE void add_totals(const Block& block, Tile tile, const Signal& x, const Signal& dy,
-                                 float (&totals)[kTotals]) const {
+                                 TiledTotals& totals) const {
     const auto [out, tap_group, slice] = block.task(plan.sums, device::thread_index());
     const int first = most(slice * plan.slice_length, -tile.output);
     const int end = least(least((slice + 1) * plan.slice_length, plan.outputs),
@@ -52,20 +52,38 @@ struct TiledBackward {
                              (first + in_phase * plan.summed_taps) * stride + phase, stride);
     const auto cotangents = dy.at(out, block.halo() + first, 1);
     if (plan.summed_taps == kFewTaps) {
-      correlate<kFewTaps>(inputs, cotangents, end - first, totals, totals[kManyTaps]);
+      correlate<kFewTaps>(inputs, cotangents, end - first, totals, totals[bias_total(0)]);
     } else if (plan.summed_taps == kSomeTaps) {
-      correlate<kSomeTaps>(inputs, cotangents, end - first, totals, totals[kManyTaps]);
+      correlate<kSomeTaps>(inputs, cotangents, end - first, totals, totals[bias_total(0)]);
     } else {
-      correlate<kManyTaps>(inputs, cotangents, end - first, totals, totals[kManyTaps]);
+      correlate<kManyTaps>(inputs, cotangents, end - first, totals, totals[bias_total(0)]);
     }
   }
 
+  template <int N = 1>
+  JAX_OPS_DEVICE void make_all(const Block& block, Tile tile, const Signal& x, const Signal& dy,
+                               const Signal& dx, TiledTotals& totals) const {
+    if constexpr (N < kFewTaps) {
+      if (plan.phase_taps > N) return make_all<N + 1>(block, tile, x, dy, dx, totals);
+    }
+    const auto task = block.task(plan.sums, device::thread_index());
+    const int first = task.piece * plan.slice_length;
+    const int end = least(tile.output + least(first + plan.slice_length, plan.outputs), plan.end);
+    if (task.channel >= block.channels || task.piece >= plan.slices) return;
+    if (tile.output + first >= end) return;
+    const auto walk = [&](auto slice) { slice.walk(tile.output + first, end, totals); };
+    plan.multiplier.divisor() == 1
+        ? walk(TiledSlice<T, kChannelsLast, N, 1>(block, task, first, x, dy, dx))
+        : walk(TiledSlice<T, kChannelsLast, N, kFusedOuts>(block, task, first, x, dy, dx));
+  }
+
   // Adds the threads' totals over the slices, in the memory that held the tile.
-  JAX_OPS_DEVICE void store_totals(const Block& block, const float (&totals)[kTotals]) const {
+  JAX_OPS_DEVICE void store_totals(const Block& block, const TiledTotals& totals) const {
     float* staged = device::shared<float>();
     device::sync_block();
     JAX_OPS_UNROLL
-    for (int i = 0; i < kTotals; ++i) staged[device::thread_index() * kTotals + i] = totals[i];
+    for (int i = 0; i < kTiledTotals; ++i)
+      staged[device::thread_index() * kTiledTotals + i] = totals[i];
     device::sync_block();
 
     const int fastest = plan.sums.fastest.divisor(), slowest = fastest * plan.sums.phases.divisor();
@@ -81,11 +99,15 @@ struct TiledBackward {
       const auto [out, tap] = is_bias ? SmallDivider::Result{i - weights, 0} : plan.width.divide(i);
       const auto [in_phase, phase] = plan.stride.divide(tap);
       const int tap_group = in_phase / plan.summed_taps * int(conv.stride) + phase;
-      const float* from = staged + (out * per_out + tap_group * fastest) * kTotals +
-                          (is_bias ? kManyTaps : in_phase % plan.summed_taps);
+      const auto [owner, own] =
+          plan.fused ? plan.multiplier.divide(out) : SmallDivider::Result{out, 0};
+      const float* from =
+          staged + (owner * per_out + tap_group * fastest) * kTiledTotals +
+          (is_bias ? bias_total(own) : own * kFewTaps + in_phase % plan.summed_taps);
       float total = 0;
       JAX_OPS_UNROLL_BY_4
-      for (int slice = 0; slice < plan.slices; ++slice) total += from[slice * per_slice * kTotals];
+      for (int slice = 0; slice < plan.slices; ++slice)
+        total += from[slice * per_slice * kTiledTotals];
       reduce::store_sum(sums, block.part, is_bias ? first_out + out : first_out * conv.width + i,
                         total);
     }
@@ -93,7 +115,7 @@ struct TiledBackward {
 
   JAX_OPS_DEVICE void operator()() const {
     const Block block(conv, plan, arrays);
-    float totals[kTotals] = {};
+    TiledTotals totals = {};
     JAX_OPS_ROLLED
     for (int index = block.part; index < plan.tiles; index += int(plan.parts)) {
       const Tile tile = block.tile(index);
@@ -104,9 +126,13 @@ struct TiledBackward {
       if (arrays.dx && index == block.part) block.stage_parameters(!arrays.x.data);
       block.await_windows();
 
-      if (plan.sums.count) add_totals(block, tile, x, dy, totals);
       const auto dx = block.inputs(plan.dx, tile, true);
-      if (arrays.dx) make_input_gradient(block, tile, dy, dx);
+      if (plan.fused) {
+        make_all(block, tile, x, dy, dx, totals);
+      } else {
+        if (plan.sums.count) add_totals(block, tile, x, dy, totals);
+        if (arrays.dx) make_input_gradient(block, tile, dy, dx);
+      }
       device::sync_block();
       if (arrays.dx) dx.store(arrays.dx);
     }

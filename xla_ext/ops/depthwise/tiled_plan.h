@@ -14,6 +14,8 @@ constexpr int tiled_run(int element_bytes) { return element_bytes == 2 ? 18 : 17
 
 // How many taps of dweight a thread may keep.
 inline constexpr int kFewTaps = 4, kSomeTaps = 8, kManyTaps = 16;
+// With few taps in a phase and at most this multiplier, one pass makes all gradients.
+inline constexpr int kFusedOuts = 2;
 
 // The part of a signal that a tile holds, as lines along the contiguous axis. The pitch equals the
 // array's modulo a vector, so a vector that is aligned in one memory is aligned in the other.
@@ -51,6 +53,7 @@ struct TiledPlan {
   TiledTasks runs;  // of y or dx
   TiledTasks sums;  // one for a thread, whose phase also picks `summed_taps` of that phase's taps
   int summed_taps, slices, slice_length;
+  bool fused;  // a task of the sums has a channel of x, all of its outs, and its slice of dx
 };
 
 struct Gradients {
