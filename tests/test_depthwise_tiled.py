@@ -94,7 +94,7 @@ def test_rows_that_end_near_the_end_of_a_run(beyond, dtype, run, data_format):
 
 @pytest.mark.parametrize("data_format", FORMATS)
 @pytest.mark.parametrize("multiplier", [1, 2])
-@pytest.mark.parametrize("width", [2, 6, 7, 11])
+@pytest.mark.parametrize("width", [2, 6, 7, 11, 14, 18, 19, 23])
 def test_each_count_of_taps_that_one_pass_serves(width, multiplier, data_format):
     options = dict(stride=3, padding=(width // 2, 9), dtype=BF16, data_format=data_format)
     with only_tiled():

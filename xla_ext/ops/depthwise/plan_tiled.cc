@@ -62,8 +62,7 @@ class Planner {
       plan_.origin = -ceil_div(most<int64_t>(-conv.pad, 0), conv.stride);
       plan_.end = most(conv.out_length, ceil_div(conv.pad + conv.length, conv.stride));
     }
-    plan_.fused = wanted.input && wanted.parameters && plan_.phase_taps <= kFewTaps &&
-                  multiplier_ <= kFusedOuts;
+    plan_.fused = wanted.input && wanted.parameters && plan_.phase_taps <= fused_taps(multiplier_);
     // Its sums go by the inputs, of which the last window has some further on.
     if (plan_.fused) plan_.end = most<int64_t>(plan_.end, conv.out_length + plan_.phase_taps - 1);
   }

@@ -60,21 +60,25 @@ struct TiledBackward {
     }
   }
 
-  template <int N = 1>
+  template <int M, int N = 1, typename Use>
+  JAX_OPS_DEVICE void visit_taps(Use use) const {
+    if constexpr (N < fused_taps(M)) {
+      if (plan.phase_taps > N) return visit_taps<M, N + 1>(use);
+    }
+    use(std::type_identity<TiledSlice<T, kChannelsLast, N, M>>{});
+  }
+
   JAX_OPS_DEVICE void make_all(const Block& block, Tile tile, const Signal& x, const Signal& dy,
                                const Signal& dx, TiledTotals& totals) const {
-    if constexpr (N < kFewTaps) {
-      if (plan.phase_taps > N) return make_all<N + 1>(block, tile, x, dy, dx, totals);
-    }
     const auto task = block.task(plan.sums, device::thread_index());
     const int first = task.piece * plan.slice_length;
     const int end = least(tile.output + least(first + plan.slice_length, plan.outputs), plan.end);
     if (task.channel >= block.channels || task.piece >= plan.slices) return;
     if (tile.output + first >= end) return;
-    const auto walk = [&](auto slice) { slice.walk(tile.output + first, end, totals); };
-    plan.multiplier.divisor() == 1
-        ? walk(TiledSlice<T, kChannelsLast, N, 1>(block, task, first, x, dy, dx))
-        : walk(TiledSlice<T, kChannelsLast, N, kFusedOuts>(block, task, first, x, dy, dx));
+    const auto walk = [&]<typename Slice>(std::type_identity<Slice>) {
+      Slice(block, task, first, x, dy, dx).walk(tile.output + first, end, totals);
+    };
+    plan.multiplier.divisor() == 1 ? visit_taps<1>(walk) : visit_taps<2>(walk);
   }
 
   // Adds the threads' totals over the slices, in the memory that held the tile.
@@ -103,7 +107,7 @@ struct TiledBackward {
           plan.fused ? plan.multiplier.divide(out) : SmallDivider::Result{out, 0};
       const float* from =
           staged + (owner * per_out + tap_group * fastest) * kTiledTotals +
-          (is_bias ? bias_total(own) : own * kFewTaps + in_phase % plan.summed_taps);
+          (is_bias ? bias_total(own) : own * plan.phase_taps + in_phase % plan.summed_taps);
       float total = 0;
       JAX_OPS_UNROLL_BY_4
       for (int slice = 0; slice < plan.slices; ++slice)

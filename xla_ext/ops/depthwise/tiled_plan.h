@@ -14,8 +14,11 @@ constexpr int tiled_run(int element_bytes) { return element_bytes == 2 ? 18 : 17
 
 // How many taps of dweight a thread may keep.
 inline constexpr int kFewTaps = 4, kSomeTaps = 8, kManyTaps = 16;
-// With few taps in a phase and at most this multiplier, one pass makes all gradients.
-inline constexpr int kFusedOuts = 2;
+
+// Up to this many taps in a phase, one pass makes all gradients.
+constexpr int fused_taps(int64_t multiplier) {
+  return multiplier == 1 ? kSomeTaps : multiplier == 2 ? 7 : 0;
+}
 
 // The part of a signal that a tile holds, as lines along the contiguous axis. The pitch equals the
 // array's modulo a vector, so a vector that is aligned in one memory is aligned in the other.

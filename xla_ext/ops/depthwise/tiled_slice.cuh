@@ -12,6 +12,7 @@ class TiledSlice {
   using Block = TiledBlock<T, kChannelsLast>;
   using Signal = typename Block::Signal;
   static constexpr int kSteps = 4;
+  static_assert(M * (N + 1) <= kTiledTotals);
 
  public:
   // `first` counts from the tile's first output.
@@ -62,7 +63,7 @@ class TiledSlice {
         for (int tap = 0; tap < N; ++tap) {
           if (tap < N - 1 || has_last_tap_) sums[u] += weights_[m][tap] * newest[u - tap];
           if (U > 1 || unsigned(output - tap) < unsigned(out_length_))
-            totals[m * kFewTaps + tap] += inputs[u] * newest[u - tap];
+            totals[m * N + tap] += inputs[u] * newest[u - tap];
         }
       }
       JAX_OPS_UNROLL
