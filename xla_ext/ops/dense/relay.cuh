@@ -22,6 +22,11 @@ struct Relay {
 
   static JAX_OPS_DEVICE void sync_workers() { device::sync_some(kRelayTeams + 1, kWorkers); }
 
+  // The sums take the place of all else between these two. With the workers' barrier used for both,
+  // racecheck reports races across it.
+  static JAX_OPS_DEVICE void await_tiles() { device::sync_some(kRelayTeams + 2, kThreads); }
+  static JAX_OPS_DEVICE void await_sums() { device::sync_some(kRelayTeams + 3, kThreads); }
+
   JAX_OPS_DEVICE void fetch(const RelayBlock& block) const {
     const Product& p = plan.product;
     RelayRing ring(plan, 0);
@@ -44,7 +49,6 @@ struct Relay {
 
   JAX_OPS_DEVICE void finish(const RelayBlock& block) const {
     const Product& p = plan.product;
-    sync_workers();
     store_gradients(plan.sums, block.part, (block.group * p.sets + block.set) * p.channels,
                     p.channels, p.outs * p.taps, shared_at<float>(0), plan.sums_pitch,
                     {device::thread_index(), kWorkers});
@@ -59,6 +63,7 @@ struct Relay {
       if (team == kRelayTeams) {
         device::give_registers<kFetcherRegisters>();
         if (me == kWorkers) fetch(block);
+        if (plan.correlates) await_tiles(), await_sums();
         return;
       }
       device::take_registers<kWorkerRegisters>();
@@ -69,13 +74,14 @@ struct Relay {
       if (const int rank = team - (kRelayTeams - plan.teams); rank >= 0) {
         ProductTeam{plan, block, rank}.work();
         if (!plan.correlates) return;
-        sync_workers();
+        await_tiles();
       } else {
         CorrelationTeam correlation{plan, block, input_map, team};
         correlation.work();
-        sync_workers();
+        await_tiles();
         correlation.stage_gradients();
       }
+      await_sums();
       finish(block);
     }
   }
