@@ -56,9 +56,8 @@ inline constexpr WalkShape kWalkForward[] = {
     {1, 8, 2, 8, 4},    {1, 3, 1, 16, 6, INT32_MAX, WalkShape::kNone},
     {1, 8, 1, 8, 6},    {10, 16, 2, 8, 3},
     {18, 32, 2, 8, 2},  {10, 32, 1, 16, 3}};
-inline constexpr WalkShape kWalkBackward[] = {{1, 3, 2, 8, 4},   {1, 8, 2, 8, 3},
-                                              {1, 3, 1, 12, 4},  {1, 8, 1, 8, 4},
-                                              {10, 16, 1, 8, 3}, {18, 32, 1, 8, 2}};
+inline constexpr WalkShape kWalkBackward[] = {
+    {1, 3, 2, 8, 4}, {1, 8, 2, 8, 3}, {1, 8, 1, 8, 4}, {10, 16, 1, 8, 3}, {18, 32, 1, 8, 2}};
 
 inline constexpr WalkShape kWalkMirrored[] = {{1, 3, 4, 4, 4, 16},
                                               {1, 3, 1, 8, 7, 128, WalkShape::kOdd},
