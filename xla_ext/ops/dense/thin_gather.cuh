@@ -139,9 +139,12 @@ struct Gather {
     return (loaded[0][0] + loaded[1][0]) + (loaded[2][0] + loaded[3][0]);
   }
 
-  static JAX_OPS_DEVICE void add_biases(const Values& values, int window, Totals& totals) {
+  template <typename Counts>
+  static JAX_OPS_DEVICE void add_biases(const Values& values, Counts counts, Totals& totals) {
     JAX_OPS_UNROLL
-    for (int i = 0; i < 4; ++i) totals.biases[i] += values[i][window];
+    for (int i = 0; i < 32; ++i) {
+      if (counts(i / 4)) totals.biases[i % 4] += values[i % 4][i / 4];
+    }
   }
 
   // Loads what an item needs first.
@@ -157,23 +160,18 @@ struct Gather {
         [&](int window) { return at.window + window < int(plan.wide.length); }, loaded);
   }
 
-  JAX_OPS_DEVICE void add_gradients(const Warp& warp, Place at, const Packs& packs, Terms& loaded,
-                                    Totals& totals) const {
+  JAX_OPS_DEVICE void add_gradients(const Warp& warp, Place at, const Packs& packs,
+                                    const Terms& loaded, Totals& totals) const {
     Values values;
     unpack<!kLast>(packs, values);
     const int halo = plan.halo - warp.along * kSquare;
-    if (halo > 0) {
-      JAX_OPS_UNROLL
-      for (int i = 0; i < 8; ++i) {
-        if (4 * warp.q + summed(i) < halo) {
-          loaded[0][i] = loaded[1][i] = {};
-        } else {
-          add_biases(values, i, totals);
-        }
+    const auto is_own = [&](int i) { return 4 * warp.q + summed(i) >= halo; };
+    if (plan.sums.of[1].data && plan.x_is_thin) {
+      if (halo > 0) {
+        add_biases(values, is_own, totals);
+      } else {
+        add_biases(values, [](int) { return true; }, totals);
       }
-    } else if (plan.sums.of[1].data && plan.x_is_thin) {
-      JAX_OPS_UNROLL
-      for (int i = 0; i < 8; ++i) add_biases(values, i, totals);
     } else if (plan.sums.of[1].data && warp.first_channel == 0) {
       totals.biases[0] += sum_thin(warp, at);
     }
@@ -183,6 +181,12 @@ struct Gather {
     JAX_OPS_UNROLL
     for (int i = 0; i < 8 * kColumns; ++i)
       factors[i / 8][i % 8] = as_factor<T>(loaded[i / 8][i % 8][0]);
+    if (halo > 0) {
+      JAX_OPS_UNROLL
+      for (int i = 0; i < 8 * kColumns; ++i) {
+        if (!is_own(i % 8)) factors[i / 8][i % 8] = 0;
+      }
+    }
     multiply(totals.weights, values, factors);
   }
 
