@@ -22,8 +22,7 @@ struct Relay {
 
   static JAX_OPS_DEVICE void sync_workers() { device::sync_some(kRelayTeams + 1, kWorkers); }
 
-  // The sums take the place of all else between these two. With the workers' barrier used for both,
-  // racecheck reports races across it.
+  // The sums take the place of all else between these two barriers of the whole block.
   static JAX_OPS_DEVICE void await_tiles() { device::sync_some(kRelayTeams + 2, kThreads); }
   static JAX_OPS_DEVICE void await_sums() { device::sync_some(kRelayTeams + 3, kThreads); }
 
