@@ -139,13 +139,7 @@ def conv1d_nans(channels, length, dtype, data_format, **options):
     for i, position in enumerate([0, 1, length // 2, -2, -1]):
         x[i, 2 * i, position] = np.nan
     x = x.swapaxes(1, 2) if data_format == "NLC" else x
-    options["data_format"] = data_format
-    expected, pull_back = reference.conv1d(x, w, **options)
-    dy = integers(2, expected.shape, dtype)
-    function = functools.partial(jax_ops.conv1d, implementation="cuda", **options)
-    y, gradients = value_and_gradients(function, [x, w], dy)
-    for actual, wanted in zip((y, *gradients), (expected, *pull_back(dy)), strict=False):
-        assert_exact(actual, wanted, dtype)
+    conv1d_some([x, w], (0, 1), data_format=data_format, **options)
 
 
 def conv_transpose1d(

@@ -1,15 +1,12 @@
 """Dense layers with very few channels on one side."""
 
-import functools
-
 import hypothesis
 import hypothesis.strategies as st
 import numpy as np
 import pytest
 
-import jax_ops
-from tests import checks, reference
-from tests.support import BF16, F16, F32, assert_exact, integers, only_kernels, value_and_gradients
+from tests import checks
+from tests.support import BF16, F16, F32, integers, only_kernels
 
 pytestmark = pytest.mark.emulates("thin")
 
@@ -75,13 +72,7 @@ def test_nan_reaches_only_its_windows_and_taps(channels, outs, position, padding
     x, w = integers(0, (2, channels, 136), BF16), integers(1, (outs, channels, 5), BF16)
     x[1, -1, position] = np.nan
     x = x.swapaxes(1, 2) if data_format == "NLC" else x
-    options = dict(padding=padding, data_format=data_format)
-    expected, pull_back = reference.conv1d(x, w, **options)
-    dy = integers(2, expected.shape, BF16)
-    function = functools.partial(jax_ops.conv1d, implementation="cuda", **options)
-    y, gradients = value_and_gradients(function, [x, w], dy)
-    for actual, wanted in zip((y, *gradients), (expected, *pull_back(dy)), strict=False):
-        assert_exact(actual, wanted, BF16)
+    checks.conv1d_some([x, w], (0, 1), padding=padding, data_format=data_format)
 
 
 @pytest.mark.parametrize("in_axes", [(0, None), (None, 0), (0, 0)], ids=str)
