@@ -172,7 +172,7 @@ class Planner {
       plan_.slices = threads_ / (owners * tap_groups_);
       plan_.slice_length = (ceil_div(plan_.outputs, plan_.slices * word) | 1) * word;
       plan_.sums = deal(owners, tap_groups_, plan_.slices);
-      used_ = most<int64_t>(used_, threads_ * (kManyTaps + 1) * sizeof(float));
+      used_ = most<int64_t>(used_, threads_ * kTiledTotals * sizeof(float));
     }
     plan_.channel_tiles = SmallDivider(ceil_div(conv_.channels, plan_.channels));
     plan_.blocks_per_tile = SmallDivider(plan_.parts);

@@ -35,7 +35,6 @@ JAX_OPS_DEVICE void correlate(Strided<T> signal, Strided<Factor> factors, int co
 }
 
 // A thread's sums: those of its taps from the first on, and those of its biases from the last back.
-inline constexpr int kTiledTotals = kManyTaps + 1;
 using TiledTotals = float[kTiledTotals];
 JAX_OPS_DEVICE constexpr int bias_total(int out) { return kManyTaps - out; }
 

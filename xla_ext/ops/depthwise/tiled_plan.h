@@ -14,6 +14,7 @@ constexpr int tiled_run(int element_bytes) { return element_bytes == 2 ? 18 : 17
 
 // How many taps of dweight a thread may keep.
 inline constexpr int kFewTaps = 4, kSomeTaps = 8, kManyTaps = 16;
+inline constexpr int kTiledTotals = kManyTaps + 1;  // with a bias
 
 // Up to this many taps in a phase, one pass makes all gradients.
 constexpr int fused_taps(int64_t multiplier) {
