@@ -179,8 +179,9 @@ void handle_backward(const Call& call) {
       launch(call.stream, staged, *fan, p.weight, dx.data);
     });
   }
-  run_transposed(call, p, dx, workspace);
+  // dx comes last, so that the layer before finds some of it in L2.
   run(call, c, workspace);
+  run_transposed(call, p, dx, workspace);
 }
 
 }  // namespace jax_ops::dense

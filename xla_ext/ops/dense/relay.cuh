@@ -22,9 +22,12 @@ struct Relay {
 
   static JAX_OPS_DEVICE void sync_workers() { device::sync_some(kRelayTeams + 1, kWorkers); }
 
-  // The sums take the place of all else between these two barriers of the whole block.
-  static JAX_OPS_DEVICE void await_tiles() { device::sync_some(kRelayTeams + 2, kThreads); }
-  static JAX_OPS_DEVICE void await_sums() { device::sync_some(kRelayTeams + 3, kThreads); }
+  // The sums take the place of all else between two of these. One barrier is enough, but racecheck
+  // 2025.3.1 then reports hazards across it, even across a __syncthreads.
+  static JAX_OPS_DEVICE void sync_all() {
+    device::sync_some(kRelayTeams + 2, kThreads);
+    device::sync_some(kRelayTeams + 2, kThreads);
+  }
 
   JAX_OPS_DEVICE void fetch(const RelayBlock& block) const {
     const Product& p = plan.product;
@@ -62,7 +65,7 @@ struct Relay {
       if (team == kRelayTeams) {
         device::give_registers<kFetcherRegisters>();
         if (me == kWorkers) fetch(block);
-        if (plan.correlates) await_tiles(), await_sums();
+        if (plan.correlates) sync_all(), sync_all();
         return;
       }
       device::take_registers<kWorkerRegisters>();
@@ -73,14 +76,14 @@ struct Relay {
       if (const int rank = team - (kRelayTeams - plan.teams); rank >= 0) {
         ProductTeam{plan, block, rank}.work();
         if (!plan.correlates) return;
-        await_tiles();
+        sync_all();
       } else {
         CorrelationTeam correlation{plan, block, input_map, team};
         correlation.work();
-        await_tiles();
+        sync_all();
         correlation.stage_gradients();
       }
-      await_sums();
+      sync_all();
       finish(block);
     }
   }
