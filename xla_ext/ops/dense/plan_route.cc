@@ -11,7 +11,7 @@ constexpr double kCyclesOfMicrosecond = 1620;
 // Where the resident kernel serves, it takes about this much of the tiled one's time.
 constexpr double kResidentShare = 0.66;
 // With more, the fan kernel is faster than the thin one that makes both gradients.
-constexpr int64_t kMostOutsOverFan = 96;
+constexpr int64_t kMostOutsOverFan = 128;
 // A product without taps only fills its result.
 constexpr double kFillCycles = 2000, kFilledBytesOfCycle = 1500;
 
@@ -51,7 +51,7 @@ ProductRoute route(const Product& p, int64_t workspace_bytes, Gpu gpu) {
   if (gpu.is_hopper) consider(best, p, plan_relay(p, gpu.shared_bytes));
   consider(best, p, plan_small(&p, nullptr, gpu.shared_bytes));
   consider(best, p, plan_spread(p));
-  consider(best, p, plan_gather(p));
+  consider(best, p, plan_gather(p, gpu.shared_bytes));
   return best;
 }
 
@@ -81,14 +81,14 @@ CorrelationRoute route(const Correlation& c, int64_t max_parts, Gpu gpu) {
   consider(best, plan_correlation(c, max_parts, gpu.shared_bytes));
   if (gpu.is_hopper) consider(best, plan_ring(c, max_parts, gpu.shared_bytes));
   consider(best, plan_small(nullptr, &c, gpu.shared_bytes));
-  consider(best, plan_gather(c, max_parts));
+  consider(best, plan_gather(c, max_parts, gpu.shared_bytes));
   return best;
 }
 
 std::vector<ProductRoute> route_transposed(const Product& p, int64_t workspace_bytes, Gpu gpu) {
   const std::vector<ProductRoute> routes = route_phases(p, workspace_bytes, gpu);
   ProductRoute whole{p, General{}, cycles_of(routes)};
-  consider(whole, p, plan_gather_transposed(p, nullptr, INT32_MAX));
+  consider(whole, p, plan_gather_transposed(p, nullptr, INT32_MAX, gpu.shared_bytes));
   if (gpu.is_hopper) consider(whole, p, plan_slim_transposed(p, nullptr, 0, gpu.shared_bytes));
   return std::holds_alternative<General>(whole.plan) ? routes : std::vector{whole};
 }
@@ -106,7 +106,8 @@ BackwardRoute route_backward(const Product& p, const Correlation& c, int64_t wor
   if (gpu.is_hopper) offer(plan_slim_transposed(p, &c, max_parts, gpu.shared_bytes));
   if (gpu.is_hopper) offer(plan_relay_backward(p, c, max_parts, gpu.shared_bytes));
   const auto fan = plan_fan(c, max_parts, gpu.shared_bytes);
-  if (!fan || c.outs <= kMostOutsOverFan) offer(plan_gather_transposed(p, &c, max_parts));
+  if (!fan || c.outs <= kMostOutsOverFan)
+    offer(plan_gather_transposed(p, &c, max_parts, gpu.shared_bytes));
   return fan && std::holds_alternative<std::monostate>(best) ? *fan : best;
 }
 

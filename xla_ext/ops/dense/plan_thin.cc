@@ -1,3 +1,5 @@
+#include <bit>
+
 #include "ops/dense/sizing.h"
 #include "ops/dense/thin_plan.h"
 
@@ -66,6 +68,7 @@ ThinPlan plan_tile(const ThinLayer& layer, int64_t most_across) {
   plan.grid.threads = across * along * kWarp;
   const int64_t reach = (layer.taps.divisor() - 1) * layer.dilation;
   plan.window_stride = layer.stride.divisor() * layer.thin.position_stride;
+  plan.last_tap = reach - layer.pad;
   plan.first_inside = layer.stride.steps_below(layer.pad);
   plan.end_inside = least<int64_t>(layer.stride.steps_below(layer.thin.length + layer.pad - reach),
                                    layer.wide.length);
@@ -75,11 +78,11 @@ ThinPlan plan_tile(const ThinLayer& layer, int64_t most_across) {
 // Shares `windows` of each row out between about one wave of blocks.
 bool plan_grid(ThinPlan& plan, const Windows& w, int64_t windows, int64_t max_parts) {
   const int64_t tiles = ceil_div(windows, plan.tile_step);
-  if (w.batch > kMaxCount / tiles) return false;
+  if (w.batch > kMaxCount / most(tiles, w.groups)) return false;
   const int64_t columns = w.groups * plan.channel_tiles.divisor(),
                 wave = kNominalMultiprocessors * (kResidentWarps * kWarp / plan.grid.threads);
   plan.batch = w.batch, plan.items = w.batch * tiles;
-  plan.parts = balanced(plan.items, clamped(wave / columns, 1, max_parts));
+  plan.parts = clamped(wave / columns, 1, least<int64_t>(plan.items, max_parts));
   plan.window_tiles = SmallDivider(tiles), plan.groups = SmallDivider(w.groups);
   plan.grid.blocks = columns * plan.parts;
   return true;
@@ -90,9 +93,33 @@ void take_parameters(ThinPlan& plan, const Product& p) {
   plan.before = p.before;
 }
 
+// Lays out the lines whose sums are the thin side.
+void plan_lines(GatherPlan& plan) {
+  const int taps = plan.taps.divisor(), stride = plan.stride.divisor(),
+            across = plan.across.divisor(), phase_taps = ceil_div(taps, stride);
+  plan.results = plan.thin_channels * plan.owned.divisor();
+  plan.phases = least(taps, stride), plan.phase_lines = phase_taps * across;
+  plan.full_phases = taps - (phase_taps - 1) * stride;
+  // A warp writes to eight terms' lines at once, at four places eight columns apart.
+  const auto banks = [&](int pitch) {
+    uint32_t taken = 0;
+    for (int term = 0; term < least(plan.terms, 8); ++term) {
+      const int later = term % taps / stride, phase = term % taps % stride,
+                line = (term / taps * plan.phases + phase) * plan.phase_lines + later * across;
+      taken |= 1 << (line * pitch + later * plan.dilation) % 8;
+    }
+    return std::popcount(taken);
+  };
+  const int shortest = plan.pitch = plan.windows + plan.halo;
+  for (int pitch = shortest; pitch < shortest + 8; ++pitch) {
+    if (banks(pitch) > banks(plan.pitch)) plan.pitch = pitch;
+  }
+  plan.half_floats = plan.thin_channels * plan.phases * plan.phase_lines * plan.pitch;
+}
+
 // `p` is there if the thin side is wanted, and `c` if the parameters' gradients are.
 std::optional<GatherPlan> plan_gather(const ThinLayer& layer, const Windows& w, const Product* p,
-                                      const Correlation* c, int64_t max_parts) {
+                                      const Correlation* c, int64_t max_parts, int shared_bytes) {
   GatherPlan plan{plan_tile(layer, p ? kGatherWarps : kBlockWarps)};
   const int64_t stride = layer.stride.divisor(), warps = plan.grid.threads / kWarp;
   // The gradient of a thin bias is summed window by window too.
@@ -106,17 +133,20 @@ std::optional<GatherPlan> plan_gather(const ThinLayer& layer, const Windows& w, 
     take_parameters(plan, *p);
     plan.result = layer.thin.data, plan.halo = halo, plan.tile_step -= halo;
     plan.owned = SmallDivider(plan.tile_step * stride);
-    plan.pitch = plan.windows + 4;  // the terms that a warp writes at once lie in other banks
-    plan.half_floats = plan.across.divisor() * layer.terms * plan.pitch;
+    plan_lines(plan);
+    if (c) plan.staged_offset = warps * kSquare * kSquare;
     // Positions past the last window get their zeros from windows that do not exist.
     windows = most(layer.wide.length, ceil_div(layer.thin.length + layer.pad, stride));
   }
   if (c) plan.sums = c->sums, plan.thin = layer.x_is_thin ? c->x : c->dy;
-  plan.totals = SmallDivider(layer.terms + 1);
-  plan.grid.shared_bytes =
-      most<int64_t>(2 * plan.half_floats, c ? warps * kSquare * (kThinTerms + 1) : 0) *
-      sizeof(float);
+  plan.grid.shared_bytes = most<int64_t>(plan.staged_offset + 2 * plan.half_floats,
+                                         c ? warps * kSquare * kTotalsPitch : 0) *
+                           sizeof(float);
+  if (plan.grid.shared_bytes > shared_bytes) return {};
   if (!plan_grid(plan, w, windows, max_parts)) return {};
+  // Blocks that would not shorten the longest share only add to the start and to the partial sums.
+  const int columns = plan.grid.blocks / plan.parts;
+  plan.parts = balanced(plan.items, plan.parts), plan.grid.blocks = int64_t{columns} * plan.parts;
   plan.cycles = cycles_of(plan);
   return plan;
 }
@@ -139,21 +169,21 @@ std::optional<SpreadPlan> plan_spread(const Product& p) {
   return plan_grid(plan, p, p.count + plan.halo, kMaxCount) ? std::optional(plan) : std::nullopt;
 }
 
-std::optional<GatherPlan> plan_gather(const Product& p) {
+std::optional<GatherPlan> plan_gather(const Product& p, int shared_bytes) {
   const auto layer = thin_layer(p, false);
-  return layer ? plan_gather(*layer, p, &p, nullptr, kMaxCount) : std::nullopt;
+  return layer ? plan_gather(*layer, p, &p, nullptr, kMaxCount, shared_bytes) : std::nullopt;
 }
 
-std::optional<GatherPlan> plan_gather(const Correlation& c, int64_t max_parts) {
+std::optional<GatherPlan> plan_gather(const Correlation& c, int64_t max_parts, int shared_bytes) {
   const Product::WeightStrides at{0, 0, c.channels * c.taps, 0, c.taps, 1};
   const auto layer = thin_layer(c, c.dy, at, c.channels < c.outs);
-  return layer ? plan_gather(*layer, c, nullptr, &c, max_parts) : std::nullopt;
+  return layer ? plan_gather(*layer, c, nullptr, &c, max_parts, shared_bytes) : std::nullopt;
 }
 
 std::optional<GatherPlan> plan_gather_transposed(const Product& p, const Correlation* c,
-                                                 int64_t max_parts) {
+                                                 int64_t max_parts, int shared_bytes) {
   const auto layer = thin_layer(p, true);
-  return layer ? plan_gather(*layer, p, &p, c, max_parts) : std::nullopt;
+  return layer ? plan_gather(*layer, p, &p, c, max_parts, shared_bytes) : std::nullopt;
 }
 
 }  // namespace jax_ops::dense

@@ -1,6 +1,8 @@
 // What the two thin kernels share: a warp's squares, the terms of a window, and their products.
 #pragma once
 
+#include <utility>
+
 #include "device/activation.cuh"
 #include "device/matrix.cuh"
 #include "device/pack.cuh"
@@ -31,7 +33,8 @@ class ThinWarp {
   static constexpr int kNowhere = -(1 << 30);
 
  public:
-  // A term of window 0: where it lies in a row of the thin side, and at which position.
+  // A term of a square that begins at window 0: where it lies in a row of the thin side, and at
+  // which position.
   struct Term {
     int offset, position;
 
@@ -43,13 +46,16 @@ class ThinWarp {
   };
 
   JAX_OPS_DEVICE explicit ThinWarp(const ThinPlan& plan)
-      : g(device::thread_index() % kWarp / 4), q(device::thread_index() % 4), plan_(plan) {
+      : g(device::thread_index() >> 2 & 7),
+        q(device::thread_index() & 3),
+        index(device::from_lane(device::thread_index() >> 5, 0)),
+        plan_(plan) {
     const auto [tiles_before, tile] = plan.channel_tiles.divide(device::block_index());
     const auto [own_part, own_group] = plan.groups.divide(tiles_before);
-    const auto [own_along, own_across] =
-        plan.across.divide(device::from_lane(device::thread_index() / kWarp, 0));
+    const auto [own_along, own_across] = plan.across.divide(index);
     part = own_part, group = own_group, along = own_along, across = own_across;
     first_channel = (tile * plan.across.divisor() + across) * kSquare;
+    thin_ = device::keep(static_cast<const T*>(plan.thin.data) + group * plan.thin.group_stride);
   }
 
   JAX_OPS_DEVICE Square square(int item) const {
@@ -61,11 +67,18 @@ class ThinWarp {
     return kLast ? plan_.wide.position_stride : plan_.wide.channel_stride;
   }
 
-  JAX_OPS_DEVICE int64_t offset(Square at, int line, int element) const {
-    const Signal& wide = plan_.wide;
-    return group * wide.group_stride + at.row * wide.batch_stride +
-           (line + (kLast ? at.window : first_channel)) * line_stride() +
-           (element + (kLast ? first_channel : at.window));
+  // An element of the square that begins at window 0 of row 0, in an array like the wide side.
+  JAX_OPS_DEVICE T* wide(void* array, int line, int element) const {
+    return static_cast<T*>(array) + group * plan_.wide.group_stride +
+           (line + (kLast ? 0 : first_channel)) * line_stride() +
+           (element + (kLast ? first_channel : 0));
+  }
+
+  // The same element of another square.
+  template <typename Element>
+  JAX_OPS_DEVICE Element* moved(Element* element, Square to) const {
+    return element + (int64_t{to.row} * plan_.wide.batch_stride +
+                      int64_t{to.window} * (kLast ? int(line_stride()) : 1));
   }
 
   JAX_OPS_DEVICE bool has(Square at, int line, int element) const {
@@ -78,11 +91,17 @@ class ThinWarp {
            (at.window + kSquare <= int(plan_.wide.length));
   }
 
-  JAX_OPS_DEVICE Term term(int index) const {
-    const auto [channel, tap] = plan_.taps.divide(least(index, plan_.terms - 1));
-    const int position = tap * plan_.dilation - plan_.pad;
+  JAX_OPS_DEVICE Term term_at(int channel, int position) const {
     return {channel * int(plan_.thin.channel_stride) + position * int(plan_.thin.position_stride),
-            index < plan_.terms ? position : kNowhere};
+            position};
+  }
+
+  JAX_OPS_DEVICE Term term(int index, int window) const {
+    const auto [channel, tap] = plan_.taps.divide(least(index, plan_.terms - 1));
+    const Term term =
+        term_at(channel, window * plan_.stride.divisor() + tap * plan_.dilation - plan_.pad);
+    return {device::keep(term.offset),
+            device::keep(index < plan_.terms ? term.position : kNowhere)};
   }
 
   JAX_OPS_DEVICE bool is_inside(Term term, int window) const {
@@ -94,28 +113,29 @@ class ThinWarp {
     return plan_.first_inside <= at.window && at.window + kSquare <= plan_.end_inside;
   }
 
-  JAX_OPS_DEVICE const T* address(Square at, Term term, int window) const {
-    return static_cast<const T*>(plan_.thin.data) + plan_.thin.offset(group, at.row, 0, 0) +
-           ((at.window + window) * plan_.window_stride + term.offset);
+  JAX_OPS_DEVICE const T* address(Square at, Term term) const {
+    return thin_ + int64_t{at.row} * int(plan_.thin.batch_stride) +
+           (at.window * plan_.window_stride + term.offset);
   }
 
-  // Terms of the square's windows `first + window_of(i)`, with zeros for padding. Away from a
-  // row's ends only terms that are not `needed` are zero, and near them windows that are not
-  // `wanted`.
+  // Those terms `window_of(i)` windows on, with zeros for padding. Away from a row's ends only
+  // terms that are not `needed` are zero, and near them windows that are not `wanted`.
   template <int kTerms, int kWindows, typename WindowOf, typename Needed, typename Wanted>
-  JAX_OPS_DEVICE void load(Square at, const Term (&terms)[kTerms], int first, WindowOf window_of,
+  JAX_OPS_DEVICE void load(Square at, const Term (&terms)[kTerms], WindowOf window_of,
                            Needed needed, Wanted wanted,
                            Pack<T, 1> (&values)[kTerms][kWindows]) const {
+    const int64_t window_bytes = plan_.window_stride * int64_t{sizeof(T)};
     const auto run = [&](auto is_there) {
       JAX_OPS_UNROLL
       for (int term = 0; term < kTerms; ++term) {
         if (term > 0 && term * (kThinTerms / kTerms) >= plan_.terms) break;
-        const T* from = device::keep(address(at, terms[term], first));
+        const T* from = address(at, terms[term]);
         JAX_OPS_UNROLL
         for (int i = 0; i < kWindows; ++i) {
+          if (i > 0)
+            from = device::advanced(from, (window_of(i) - window_of(i - 1)) * window_bytes);
           values[term][i] = {};
-          values[term][i].load_if(is_there(terms[term], first + window_of(i)),
-                                  from + int64_t{plan_.window_stride} * window_of(i));
+          values[term][i].load_if(is_there(terms[term], window_of(i)), from);
         }
       }
     };
@@ -136,21 +156,37 @@ class ThinWarp {
     return least(first_channel + channel, plan_.channels - 1);
   }
 
-  // Zero if there is none.
-  JAX_OPS_DEVICE uint32_t weight(int channel, int term) const {
-    const Operand& weight = plan_.weight;
-    const int index = weight_index(nearest(channel), least(term, plan_.terms - 1));
-    const float value =
-        load_as<float>(weight.data, weight.type, group * weight.group_stride + index);
-    const bool exists = first_channel + channel < plan_.channels && term < plan_.terms;
-    return as_factor<float>(exists ? value : 0);
+  // Sets factor(i, j) to the weight of channel_of(i) and term_of(j), or to zero if there is none.
+  template <typename ChannelOf, typename TermOf, typename Factor, int kChannels, int kTerms>
+  JAX_OPS_DEVICE void load_weights(ChannelOf channel_of, TermOf term_of, Factor factor,
+                                   std::integer_sequence<int, kChannels, kTerms>) const {
+    const auto run = [&]<typename W>(W) {
+      const W* weights = plan_.weight.of<W>(group);
+      const int64_t bytes = plan_.wide_stride * int64_t{sizeof(W)};
+      JAX_OPS_UNROLL
+      for (int j = 0; j < kTerms; ++j) {
+        const W* from = weights + weight_index(first_channel + channel_of(0), term_of(j));
+        JAX_OPS_UNROLL
+        for (int i = 0; i < kChannels; ++i) {
+          if (i > 0) from = device::advanced(from, (channel_of(i) - channel_of(i - 1)) * bytes);
+          Pack<W, 1> weight{};
+          weight.load_if(first_channel + channel_of(i) < plan_.channels && term_of(j) < plan_.terms,
+                         from);
+          factor(i, j) = as_factor<W>(weight[0]);
+        }
+      }
+    };
+    const Type type = plan_.weight.type;
+    type == Type::kF32 ? run(float{}) : type == Type::kF16 ? run(f16{}) : run(bf16{});
   }
 
-  const int g, q;  // as in `multiply_pairs`
+  const int g, q;   // as in `multiply_pairs`
+  const int index;  // in the block
   int part, group, along, across, first_channel;
 
  private:
   const ThinPlan& plan_;
+  const T* thin_;
 };
 
 }  // namespace jax_ops::dense

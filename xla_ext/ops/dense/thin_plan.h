@@ -13,6 +13,9 @@ inline constexpr int kSpreadWarps = 8, kGatherWarps = 16;
 // squares overlap by a sector.
 inline constexpr int kOverlappedStep = kSquare - 8;
 
+// Of a channel's gradients in shared memory: its terms, and then its bias.
+inline constexpr int kTotalsPitch = kThinTerms + 4;
+
 // Each position of `wide` has a window of `thin`, whose channels and taps are its *terms*.
 struct ThinLayer {
   Signal wide, thin;
@@ -32,6 +35,7 @@ struct ThinPlan : ThinLayer {
   SmallDivider across, channel_tiles, groups, window_tiles;
   int batch;
   int window_stride;             // in the thin side
+  int last_tap;                  // its position in window 0
   int first_inside, end_inside;  // the windows that take in no padding
   Operand weight, bias;
   Activation activation;
@@ -44,24 +48,28 @@ struct SpreadPlan : ThinPlan {};
 
 // Reads the wide side, and makes the thin `result`, the parameters' gradients, or both.
 //
-// Shared memory holds, for this item and the last, a line for each term and each warp across. In
-// the end each warp's share of the gradients takes their place.
+// Shared memory holds each warp's square if it must be turned, and then two halves, for this item
+// and the last. A half has `phase_lines` for each channel and each phase of the stride: one for
+// each of its taps and each warp across. In the end each warp's share of the gradients takes their
+// place.
 struct GatherPlan : ThinPlan {
   void* result;
   reduce::SumPair sums;
-  SmallDivider owned;   // positions of the result, in an item
-  SmallDivider totals;  // of a channel: its terms and its bias
-  int pitch, half_floats;
+  SmallDivider owned;  // positions of the result, in an item
+  int results;         // those of all channels
+  int phases, phase_lines;
+  int full_phases;  // the others have one tap less
+  int pitch, staged_offset, half_floats;
 };
 
 // Each is empty if the kernel cannot do it.
 std::optional<SpreadPlan> plan_spread(const Product&);
-std::optional<GatherPlan> plan_gather(const Product&);
-std::optional<GatherPlan> plan_gather(const Correlation&, int64_t max_parts);
+std::optional<GatherPlan> plan_gather(const Product&, int shared_bytes);
+std::optional<GatherPlan> plan_gather(const Correlation&, int64_t max_parts, int shared_bytes);
 
 // `p` is the convolution from dx to dy. With a correlation, the plan makes all gradients.
 std::optional<GatherPlan> plan_gather_transposed(const Product& p, const Correlation*,
-                                                 int64_t max_parts);
+                                                 int64_t max_parts, int shared_bytes);
 
 double cycles_of(const SpreadPlan&);
 double cycles_of(const GatherPlan&);

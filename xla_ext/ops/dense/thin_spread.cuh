@@ -23,9 +23,9 @@ struct Spread {
 
   // The last tap of every fourth window, in each channel.
   JAX_OPS_DEVICE void prefetch(const Warp& warp, Square at) const {
-    const auto term = warp.term(least(warp.q + 1, plan.thin_channels) * plan.taps.divisor() - 1);
-    const int window = 4 * warp.g + 3;
-    if (warp.is_inside(term, at.window + window)) device::prefetch(warp.address(at, term, window));
+    const auto term = warp.term_at(least(warp.q, plan.thin_channels - 1),
+                                   (4 * warp.g + 3) * plan.stride.divisor() + plan.last_tap);
+    if (warp.is_inside(term, at.window)) device::prefetch(warp.address(at, term));
   }
 
   // With overlapping squares, each sector is stored whole, by the square in whose step it begins.
@@ -36,7 +36,7 @@ struct Spread {
   }
 
   JAX_OPS_DEVICE void store(const Warp& warp, Square at, const Sums& sums, void* y) const {
-    T* to = static_cast<T*>(y) + warp.offset(at, line_of(warp, 0), 4 * warp.g);
+    T* to = warp.moved(warp.wide(y, line_of(warp, 0), 4 * warp.g), at);
     JAX_OPS_UNROLL
     for (int i = 0; i < 8; ++i) {
       const float four[] = {sums[0][i], sums[1][i], sums[2][i], sums[3][i]};
@@ -50,22 +50,21 @@ struct Spread {
     const Warp warp(plan);
     typename Warp::Term terms[4];
     JAX_OPS_UNROLL
-    for (int i = 0; i < 4; ++i) terms[i] = warp.term(4 * i + warp.q);
+    for (int i = 0; i < 4; ++i) terms[i] = warp.term(4 * i + warp.q, kLast ? warp.g : 4 * warp.g);
     Pack<T, 1> loaded[4][4] = {};
     const auto fetch = [&](Square at) {
       warp.load(
-          at, terms, kLast ? warp.g : 4 * warp.g, [](int i) { return kLast ? 8 * i : i; },
+          at, terms, [](int i) { return kLast ? 8 * i : i; },
           [](auto term) { return term.exists(); }, [](int) { return true; }, loaded);
     };
     Square next = warp.square(warp.part);
     fetch(next);
 
     Factors weights;
-    JAX_OPS_UNROLL
-    for (int i = 0; i < 16; ++i) {
-      weights[i / 4][i % 4] =
-          warp.weight(kLast ? 4 * warp.g + i / 4 : warp.g + i / 4 * 8, i % 4 * 4 + warp.q);
-    }
+    warp.load_weights([&](int i) { return kLast ? 4 * warp.g + i : warp.g + 8 * i; },
+                      [&](int j) { return 4 * j + warp.q; },
+                      [&](int i, int j) -> uint32_t& { return weights[i][j]; },
+                      std::integer_sequence<int, 4, 4>{});
     float biases[kLast ? 4 : 8] = {};
     if (plan.bias.data) {
       JAX_OPS_UNROLL
