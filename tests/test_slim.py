@@ -91,6 +91,15 @@ def test_one_block_takes_dozens_of_tiles(shape, data_format):
 
 
 @pytest.mark.parametrize("data_format", FORMATS)
+@pytest.mark.parametrize("seed", range(4))
+def test_a_block_that_begins_at_the_end_of_a_row(seed, data_format):
+    """With 44 groups, three blocks share each. Some teams have no work in the first tile."""
+    options = dict(groups=44, padding=(1, 1), bias=True, dtype=BF16, data_format=data_format)
+    with only_slim(seed):
+        checks.conv1d(3, 44 * 8, 265, 3, **options)
+
+
+@pytest.mark.parametrize("data_format", FORMATS)
 @pytest.mark.parametrize(
     ("channels", "outs", "width", "stride"), [(128, 64, 4, 2), (40, 9, 16, 8), (16, 32, 5, 3)]
 )

@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <array>
+#include <span>
 #include <utility>
 
 #include "base/remembered.h"
@@ -15,8 +16,11 @@ constexpr int64_t kLongestReach = 1024;
 // So that a place's key fits in a turner's table.
 constexpr int64_t kLongestDilation = 1 << 17;
 constexpr int kMostChannels = 256;
-// A warp starts so many copies by itself, and the whole team shares more than many.
-constexpr int kCopiesOfWarp = 12, kManyCopies = 16;
+// The result's lines have the best of so many pitches. With a correlation they have the shortest,
+// since a longer tile is the better use of shared memory.
+constexpr int kResultPitches = 4;
+// A line takes so many more instructions to store than to fetch.
+constexpr double kStoringShare = 1.3;
 
 enum Task { kForward, kTransposed, kBackward };
 
@@ -116,7 +120,7 @@ void plan_result(SlimProduct& p, const Layer& l, const Cut& cut, int sets) {
   const int places = cut.windows * p.phases;
   Spans& spans = p.result;
   spans = spans_of(signal, cut.runs_of(signal.length, p.phases, 0, places), sets * p.outs,
-                   l.sets * p.outs, true);
+                   l.sets * p.outs, l.task == kBackward ? 1 : kResultPitches);
   p.results = 1 + (l.before != nullptr);
   if (!has_boxes(signal, cut, spans.channels)) return;
   const bool last = signal.channels_last();
@@ -157,6 +161,7 @@ bool plan_correlation(SlimPlan& plan, const Layer& l, const Cut& cut) {
   c.channels = l.channels, c.outs = l.outs, c.taps = l.taps, c.units = octets * l.taps;
   c.columns = round_up(c.outs, kSlimStep), c.jobs = plan.sets * ceil_div(c.units, 8);
   c.jobs_of_set = SmallDivider(c.jobs / plan.sets), c.octets = SmallDivider(octets);
+  c.summed_strips = (-c.units & 7) >= 2 ? 0 : plan.inputs[0].strips;
   c.first_slot = slot_of(plan.inputs[0], 0);
   for (int tap = 0; tap < l.taps; ++tap)
     c.slots[tap] = slot_of(plan.inputs[1], tap * cut.dilation - cut.pad);
@@ -165,14 +170,25 @@ bool plan_correlation(SlimPlan& plan, const Layer& l, const Cut& cut) {
          plan.sets * c.columns <= kSlimCorrelationTeams * kTileRows;
 }
 
-// Shares out the warps of the team that copies.
-void plan_copiers(SlimPlan& plan) {
-  int next = 0;
-  for (Spans* spans : std::array<Spans*, 3>{plan.inputs, plan.inputs + 1, &plan.product.result}) {
-    const int copies = spans->runs.count * (spans->boxes ? 1 : spans->lines.divisor());
-    spans->copiers = copies > kManyCopies ? kTeamThreads / kWarp : ceil_div(copies, kCopiesOfWarp);
-    spans->first_copier = std::exchange(next, next + spans->copiers);
+// Gives each crew a warp, and then the others one by one to whichever crew is the busiest.
+void plan_crews(SlimPlan& plan) {
+  struct Duty {
+    SlimCrew& crew;
+    double work;
+    int warps = 1;
+  };
+  std::vector<Duty> duties;
+  for (SlimInput& input : std::span(plan.inputs, 1 + plan.correlates)) {
+    duties.push_back({input.copiers, copying_work(input)});
+    duties.push_back({input.turners, turning_work(input)});
   }
+  duties.push_back(
+      {plan.product.result.copiers, kStoringShare * copying_work(plan.product.result)});
+  for (int given = duties.size(); given < kSlimMovers; ++given)
+    ++std::ranges::max_element(duties, {}, [](const Duty& d) { return d.work / d.warps; })->warps;
+  int next = 0;
+  for (const Duty& duty : duties)
+    duty.crew = {std::exchange(next, next + duty.warps), SmallDivider(duty.warps)};
 }
 
 void plan_memory(SlimPlan& plan) {
@@ -184,13 +200,14 @@ void plan_memory(SlimPlan& plan) {
   SlimCorrelation& c = plan.correlation;
   p.result.offset = take(2 * p.results * p.result.bytes);  // first, for a swizzle's alignment
   p.weights_offset = take(plan.sets * p.set_bytes);
-  p.biases_offset = take(2 * plan.sets * p.columns * sizeof(float));
+  p.biases_offset = take(plan.sets * p.columns * sizeof(float));
   p.places_offset = take(p.jobs * kTeamThreads * sizeof(uint32_t));
-  c.masks_offset = take(plan.correlates * 2 * plan.windows * sizeof(uint16_t));
+  c.masks_offset = take(plan.correlates * 2 * p.row_tiles.divisor() * 4 * sizeof(uint32_t));
   c.staged_offset = bytes, c.staged_pitch = odd_pitch(c.channels * c.taps, 4);
   for (SlimInput& input : plan.inputs) {
-    input.table_offset = take(input.tasks * sizeof(int));
-    input.keys_offset = take((input.reading != Reading::kMatrices) * input.tasks * sizeof(int));
+    input.table_offset = take(input.chunks * kWarp * sizeof(int));
+    input.keys_offset =
+        take((input.reading != Reading::kMatrices) * input.chunks * kWarp * sizeof(int));
     input.offset = take(plan.depth * input.bytes),
     input.strips_offset = take(2 * input.strips_bytes);
   }
@@ -213,6 +230,7 @@ bool plan_grid(SlimPlan& plan, const Layer& l, const Cut& cut, int64_t max_parts
   const int64_t items = ceil_div(l.batch, plan.rows) * tiles, others = l.groups * set_tiles;
   if (items > kMaxCount || others > kMaxCount) return false;
   plan.items = items, plan.batch = l.batch;
+  plan.covered = cut.kind == Cut::kPiece ? l.covered() : INT32_MAX;
   plan.parts = clamped(kNominalMultiprocessors / others, 1, least(items, max_parts));
   plan.abreast = SmallDivider(abreast), plan.window_tiles = SmallDivider(tiles);
   plan.set_tiles = SmallDivider(set_tiles), plan.groups = SmallDivider(l.groups);
@@ -238,7 +256,7 @@ std::optional<SlimPlan> fastest(const Product& p, Task task, int64_t max_parts, 
         plan_product(plan, l, cut);
         if (!fits_boxes(plan.product.result) || sets * plan.product.columns > kMostChannels)
           continue;
-        plan_copiers(plan);
+        plan_crews(plan);
         for (plan.depth = 2; plan.depth <= kSlimDepth; ++plan.depth) {
           plan_memory(plan);
           if (plan.grid.shared_bytes > shared_bytes) break;
@@ -282,7 +300,9 @@ std::optional<SlimPlan> plan_slim_transposed(const Product& p, const Correlation
                                              int64_t max_parts, int shared_bytes) {
   if (!c) return plan_task(p, kTransposed, INT32_MAX, shared_bytes);
   auto plan = plan_task(p, kBackward, max_parts, shared_bytes);
-  if (plan) use_array(plan->inputs[1], *c, c->x);
+  if (!plan) return {};
+  use_array(plan->inputs[1], *c, c->x);
+  if (!c->sums.of[1].data) plan->correlation.summed_strips = 0;
   return plan;
 }
 

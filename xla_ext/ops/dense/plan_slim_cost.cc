@@ -8,34 +8,45 @@
 namespace jax_ops::dense {
 namespace {
 
-constexpr double kLaunch = 8400, kGradientsEnd = 7500, kWeight = 0.18;
+constexpr double kLaunch = 9200, kGradientsEnd = 7800, kWeight = 0.16;
 
-// The instructions of a tile's roles, which share the schedulers.
-double issuing(const SlimPlan& plan) {
-  const SlimProduct& p = plan.product;
-  const auto lines = [](const Spans& spans) {
-    return spans.boxes ? 0 : spans.runs.count * spans.lines.divisor();
-  };
-  const double put = p.has_matrices ? 0 : 4.1 * p.columns;
-  double cycles = 430 + ceil_div(p.jobs, p.teams) * (160 + plan.sets * (115 + put));
-  if (plan.own.row_step)
-    cycles += 45 * ceil_div(plan.correlation.jobs, kSlimCorrelationTeams) * p.row_tiles.divisor();
-  for (const SlimInput& input : plan.inputs) {
-    const int pair = input.reading == Reading::kMatrices ? 0 : input.boxes ? 44 : 89;
-    cycles += ceil_div(input.tasks, kSlimTurners) * (57 + input.pairs * pair) + 11.3 * lines(input);
-  }
-  const int ends = p.result.aligned ? 0 : ceil_div(lines(p.result), kWarp);
-  return cycles + 11.3 * lines(p.result) + 165 * ends;
+int lines_of(const Spans& spans) {
+  return spans.boxes ? 0 : spans.runs.count * spans.lines.divisor();
 }
 
-double shared_memory(const SlimPlan& plan) {
+// The instructions of a tile's roles, which share the schedulers. `used` is the share of its row
+// tiles that are not left out.
+double issuing(const SlimPlan& plan, double used) {
+  const SlimProduct& p = plan.product;
+  double work = 171 * ceil_div(p.jobs, p.teams) + 172.0 * p.jobs * plan.sets / p.teams;
+  if (plan.own.row_step)
+    work += 47 * ceil_div(plan.correlation.jobs, kSlimCorrelationTeams) * p.row_tiles.divisor();
+  int lines = lines_of(p.result);
+  for (const SlimInput& input : plan.inputs) {
+    const double pair = input.reading == Reading::kMatrices ? 0 : input.boxes ? 8.2 : 3;
+    work += pair * input.live_chunks * input.pairs.divisor(), lines += lines_of(input);
+  }
+  return 400 + used * work + 4 * lines;
+}
+
+double shared_memory(const SlimPlan& plan, double used) {
   const SlimProduct& p = plan.product;
   const SlimCorrelation& c = plan.correlation;
-  const auto step = [](int columns) { return 23 + 0.1 * columns; };
-  double cycles = p.row_tiles.divisor() * plan.sets * p.taps * p.steps_of_tap * step(p.columns) +
-                  c.jobs * plan.windows / kSlimStep * step(c.columns);
-  for (const SlimInput& input : plan.inputs) cycles += 0.114 * input.places * input.strips;
-  return cycles + (p.has_matrices ? 0 : 3.1 * p.jobs * plan.sets * p.columns);
+  const auto step = [](int columns) { return 14.3 + 0.23 * columns; };
+  double cycles = used * p.row_tiles.divisor() *
+                  (plan.sets * p.taps * p.steps_of_tap * step(p.columns) +
+                   c.jobs * (kTileRows / kSlimStep) * step(c.columns));
+  for (const SlimInput& input : plan.inputs) cycles += 0.23 * input.places * input.strips;
+  return cycles + (p.has_matrices ? 0 : 5.6 * p.jobs * plan.sets * p.columns);
+}
+
+// A warp starts its copies one by one.
+double copying(const SlimPlan& plan) {
+  const auto each = [](const Spans& spans) {
+    return 1.0 * lines_of(spans) / spans.copiers.count.divisor();
+  };
+  return most(54 * most(each(plan.inputs[0]), each(plan.inputs[1])),
+              96 * each(plan.product.result));
 }
 
 }  // namespace
@@ -44,6 +55,8 @@ double cycles_of(const SlimPlan& plan) {
   const SlimProduct& p = plan.product;
   const double waves = ceil_div(plan.grid.blocks, kNominalMultiprocessors),
                tiles = waves * ceil_div(plan.items, plan.parts);
+  const double used = least(1.0, 1.0 * round_up(int64_t{plan.covered}, kTileRows) /
+                                     (1.0 * plan.window_tiles.divisor() * plan.windows));
   double elements = 0, staged = 0, box_lines = 0;
   for (const Spans* spans : std::array<const Spans*, 3>{plan.inputs, plan.inputs + 1, &p.result}) {
     const Runs& runs = spans->runs;
@@ -52,13 +65,14 @@ double cycles_of(const SlimPlan& plan) {
               (spans->boxes ? spans->boxes * spans->box_pitch : runs.length * spans->channels);
     box_lines += runs.count * spans->boxes * spans->box_lines;
   }
-  const double memory = (3.4e-4 * elements / tiles + 0.047 * staged) * (plan.depth == 2 ? 1.02 : 1);
-  // Whichever of these three is the busiest sets the pace.
-  const double busiest = std::pow(
-      std::pow(memory, 4) + std::pow(shared_memory(plan), 4) + std::pow(1.65 * box_lines, 4), 0.25);
+  const double memory = (1.7e-4 * elements / tiles + 0.054 * staged) * (plan.depth == 2 ? 1.03 : 1);
+  // Whichever of these is the busiest sets the pace.
+  double powers = 0;
+  for (const double busy : {memory, shared_memory(plan, used), 1.4 * box_lines, copying(plan)})
+    powers += std::pow(busy, 4);
   const double weights = plan.sets * p.taps * p.steps_of_tap * kSlimStep * p.columns;
   return kLaunch + plan.correlates * kGradientsEnd + waves * kWeight * weights +
-         tiles * (issuing(plan) + busiest);
+         tiles * (issuing(plan, used) + std::pow(powers, 0.25));
 }
 
 }  // namespace jax_ops::dense

@@ -9,13 +9,13 @@
 
 namespace jax_ops::dense {
 
-// A block passes one barrier for each tile. After that of tile t, one team fetches t + depth and
-// stores t - 1, two turn t + 1, and the others multiply t. A warp issues an instruction only every
-// ten cycles or so, which is why each has one role, and tables spare it what arithmetic they can.
+// A block passes one barrier for each tile. After that of tile t, some warps fetch t + depth, turn
+// t + 1 or store t - 1, and the teams multiply t. A warp issues an instruction only every ten
+// cycles or so, which is why each has one role for one array, and tables spare it what arithmetic
+// they can.
 template <typename T>
 struct Slim {
   static constexpr int kThreads = kSlimThreads, kMinBlocks = 1;
-  static constexpr int kFirstCopier = kSlimTurners / kWarp, kFirstMultiplier = kFirstCopier + 4;
   // Threads begin with 72.
   static constexpr int kMoverRegisters = 40, kProductRegisters = 80, kCorrelationRegisters = 112;
 
@@ -24,105 +24,108 @@ struct Slim {
 
   static JAX_OPS_DEVICE void sync() { device::sync_some(0, kThreads); }
 
-  JAX_OPS_DEVICE device::Arrivals& arrivals(int buffer) const {
-    return shared_at<device::Arrivals>(plan.arrivals_offset)[buffer];
+  JAX_OPS_DEVICE device::Arrivals& arrivals(int which, int buffer) const {
+    return shared_at<device::Arrivals>(plan.arrivals_offset)[which * kSlimDepth + buffer];
   }
 
-  template <typename Visit>
-  JAX_OPS_DEVICE void each_input(Visit visit) const {
-    visit(0);
-    if (plan.correlates) visit(1);
+  // A warp starts its copies one by one, so the lanes of a crew's warps take them in turn.
+  static JAX_OPS_DEVICE Team team_of(const SlimCrew& crew, int warp) {
+    const int count = crew.count.divisor();
+    return {warp - crew.first + own_lane() * count, kWarp * count};
   }
 
-  // A warp starts its copies one by one, so `count` warps from `first` on share them.
-  template <typename Copy>
-  static JAX_OPS_DEVICE void share(int warp, int first, int count, Copy copy) {
-    const int rank = (warp - first) & 3;
-    if (rank < count) copy(Team{rank + own_lane() * count, kWarp * count});
-  }
-
-  JAX_OPS_DEVICE void fetch(int turn, int buffer, int warp) const {
-    const SlimRecord& tile = SlimRecord::of(plan, turn);
-    each_input([&](int i) {
-      const SlimInput& input = plan.inputs[i];
-      share(warp, input.first_copier, input.copiers, [&](Team team) {
-        input.boxes ? fetch_boxes(plan, input, input_maps[i], tile, buffer, arrivals(buffer), team)
-                    : fetch_lines(input, tile.inputs[i], buffer, arrivals(buffer), team);
-      });
-    });
-    device::sync_warp();
-    if (own_lane() == 0) arrivals(buffer).arrive();
-  }
-
-  // Calls visit(the buffer of each result, its index, its array).
-  template <typename Visit>
-  JAX_OPS_DEVICE void each_result(int turn, Visit visit) const {
-    const SlimProduct& p = plan.product;
-    JAX_OPS_ROLLED
-    for (int i = 0; i < p.results; ++i)
-      visit(2 * i + (turn & 1), i, i ? p.before : p.result.signal.data);
-  }
-
-  JAX_OPS_DEVICE void store(int turn, int warp) const {
-    const Spans& spans = plan.product.result;
-    const SlimRecord& tile = SlimRecord::of(plan, turn);
-    share(warp, spans.first_copier, spans.copiers, [&](Team team) {
-      each_result(turn, [&](int buffer, int i, void* array) {
-        spans.boxes ? store_boxes(plan, spans, result_maps[i], tile, buffer, team)
-                    : store_lines(spans, tile, buffer, array, team);
-      });
-    });
-    if (spans.aligned) return;
-    each_result(turn, [&](int buffer, int, void* array) {
-      store_ends(spans, tile, buffer, array, {own_thread() - kSlimTurners, kTeamThreads});
-    });
-  }
-
-  JAX_OPS_DEVICE void copy(int warp, int count) const {
+  JAX_OPS_DEVICE void write_records(int turn, int count) const {
     constexpr int kBatch = SlimRecord::kBatch;
+    const int ahead = turn - 1 + kBatch + own_lane();
+    if ((turn & (kBatch - 1)) == 1 && own_lane() < kBatch && ahead < count)
+      SlimRecord::write(plan, ahead);
+  }
+
+  template <bool kBoxes>
+  JAX_OPS_DEVICE void fetch(int which, int warp, int count) const {
+    const SlimInput& input = plan.inputs[which];
+    const Team team = team_of(input.copiers, warp);
     JAX_OPS_ROLLED
-    for (int turn = -plan.depth, buffer = 0; turn <= count; ++turn) {
-      if (turn >= 0) sync();
-      if (turn + plan.depth < count) fetch(turn + plan.depth, buffer, warp);
+    for (int turn = 0, buffer = 0; turn <= count + plan.depth; ++turn) {
+      if (turn >= plan.depth) sync();
+      if (turn >= count) continue;
+      const SlimRecord& tile = SlimRecord::of(plan, turn);
+      device::Arrivals& own = arrivals(which, buffer);
+      if constexpr (kBoxes) fetch_boxes(plan, input, input_maps[which], tile, buffer, own, team);
+      if constexpr (!kBoxes) fetch_lines(input, tile.inputs[which].origin, buffer, own, team);
+      device::sync_warp();
+      if (own_lane() == 0) own.arrive();
       if (++buffer == plan.depth) buffer = 0;
-      if (turn <= 0) continue;
-      store(turn - 1, warp);
-      if (warp == 3 && (turn & (kBatch - 1)) == 1) {
-        const int ahead = turn - 1 + kBatch + own_lane();
-        if (own_lane() < kBatch && ahead < count) SlimRecord::write(plan, ahead);
+    }
+  }
+
+  // These warps also write the records and masks of tiles to come.
+  template <bool kBoxes>
+  JAX_OPS_DEVICE void store(int warp, int count) const {
+    const SlimProduct& p = plan.product;
+    const Team team = team_of(p.result.copiers, warp);
+    JAX_OPS_ROLLED
+    for (int turn = -1; turn <= count; ++turn) {
+      if (turn >= 0) sync();
+      JAX_OPS_ROLLED
+      for (int i = 0; turn > 0 && i < p.results; ++i) {
+        const SlimRecord& tile = SlimRecord::of(plan, turn - 1);
+        const int buffer = 2 * i + (~turn & 1);
+        if constexpr (kBoxes) store_boxes(plan, p.result, result_maps[i], tile, buffer, team);
+        if constexpr (!kBoxes)
+          store_lines(p.result, tile, buffer, i ? p.before : p.result.signal.data, team);
       }
+      if (plan.correlates && warp == p.result.copiers.first && turn + 1 < count)
+        write_masks(plan, turn + 1);
+      if (warp == kSlimMovers - 1) write_records(turn, count);
       device::await_stores();
     }
-    finish();
   }
 
-  JAX_OPS_DEVICE void turn_tiles(int count) const {
-    // The second input's tasks begin with the last warp.
-    const auto turner = [](int input) { return own_thread() ^ input * (kSlimTurners - kWarp); };
-    each_input([&](int i) { write_turns(plan.inputs[i], turner(i)); });
+  template <Reading kReading>
+  JAX_OPS_DEVICE void turn_tiles(int which, int rank, int count) const {
+    SlimTurner<kReading> turner{plan.inputs[which], rank};
+    turner.prepare();
     JAX_OPS_ROLLED
     for (int turn = 0, buffer = 0, parity = 0; turn < count; ++turn) {
-      const SlimRecord& tile = SlimRecord::of(plan, turn);
-      if (plan.correlates && needs_masks(plan, tile, turn))
-        write_masks(plan, tile, turn, turner(1));
-      arrivals(buffer).await(parity);
-      each_input([&](int i) {
-        turn_spans(plan.inputs[i], tile, skew_of(tile.inputs[i]), buffer, turn, turner(i));
-      });
+      arrivals(which, buffer).await(parity);
+      turner.work(SlimRecord::of(plan, turn).inputs[which], buffer, turn);
       if (++buffer == plan.depth) buffer = 0, parity ^= 1;
       device::fence_engines();
       sync();
     }
     sync();
-    finish();
+  }
+
+  // The crews follow each other: each input's fetchers and turners, and then those that store.
+  JAX_OPS_DEVICE void move(int warp, int count) const {
+    const Spans& result = plan.product.result;
+    if (warp >= result.copiers.first)
+      return result.boxes ? store<true>(warp, count) : store<false>(warp, count);
+    const int which = plan.correlates && warp >= plan.inputs[1].copiers.first;
+    const SlimInput& input = plan.inputs[which];
+    const int rank = warp - input.turners.first, threads = input.turners.count.divisor() * kWarp;
+    if (rank < 0)
+      return input.boxes ? fetch<true>(which, warp, count) : fetch<false>(which, warp, count);
+    write_turns(input, {rank * kWarp + own_lane(), threads});
+    device::sync_some(1 + which, threads);
+    if (input.reading == Reading::kMatrices)
+      return turn_tiles<Reading::kMatrices>(which, rank, count);
+    if (input.reading == Reading::kVectors)
+      return turn_tiles<Reading::kVectors>(which, rank, count);
+    if (input.reading == Reading::kElements)
+      return turn_tiles<Reading::kElements>(which, rank, count);
+    turn_tiles<Reading::kWords>(which, rank, count);
   }
 
   template <int N, bool kMatrices>
   JAX_OPS_DEVICE void multiply(int team, int count) const {
+    SlimProductTeam<T, N> product{plan};
+    if (!kMatrices) product.prepare();
     JAX_OPS_ROLLED
     for (int turn = 0; turn < count; ++turn) {
       sync();
-      SlimProductTeam<T, N>{plan}.template work<kMatrices>(turn, team);
+      product.template work<kMatrices>(turn, team);
       device::fence_engines();
     }
     sync();
@@ -164,23 +167,24 @@ struct Slim {
   JAX_OPS_DEVICE void operator()() const {
     if constexpr (device::kBuildsHopper) {
       const int me = device::thread_index(), warp = device::from_lane(me / kWarp, 0);
+      if (me < SlimRecord::kBatch) SlimRecord::write(plan, me);
+      if (const int i = kThreads - 1 - me; i < 2 * kSlimDepth)
+        arrivals(0, i).prepare(plan.inputs[i / kSlimDepth].copiers.count.divisor());
       const int count = (plan.items - 1 - SlimBlock(plan).part) / unsigned(plan.parts) + 1;
-      if (me < plan.depth) arrivals(me).prepare(kFirstMultiplier - kFirstCopier);
-      if (me < least(SlimRecord::kBatch, count)) SlimRecord::write(plan, me);
       device::fence_engines();
       device::sync_block();
-      if (warp < kFirstMultiplier) {
+      if (warp < kSlimMovers) {
         device::give_registers<kMoverRegisters>();
-        return warp < kFirstCopier ? turn_tiles(count) : copy(warp - kFirstCopier, count);
+        move(warp, count);
+        return finish();
       }
-      stage_parameters<T>(plan,
-                          {me - kFirstMultiplier * kWarp, kThreads - kFirstMultiplier * kWarp});
-      const int first = kFirstMultiplier + 4 * plan.product.teams;
+      stage_parameters<T>(plan, {me - kSlimMovers * kWarp, kThreads - kSlimMovers * kWarp});
+      const int first = kSlimMovers + 4 * plan.product.teams;
       if (warp < first) {
         device::take_registers<kProductRegisters>();
-        write_places(plan, warp - kFirstMultiplier);
+        write_places(plan, warp - kSlimMovers);
         visit_columns(plan.product.columns, [&]<typename N>(N) {
-          const int team = (warp - kFirstMultiplier) / 4;
+          const int team = (warp - kSlimMovers) / 4;
           plan.product.has_matrices ? multiply<N::value, true>(team, count)
                                     : multiply<N::value, false>(team, count);
         });

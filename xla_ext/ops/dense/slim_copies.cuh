@@ -1,7 +1,6 @@
 // The copy engine brings the slim kernel's spans from memory, and takes its results back.
 #pragma once
 
-#include "device/span.cuh"
 #include "ops/dense/slim_tile.cuh"
 
 namespace jax_ops::dense {
@@ -67,54 +66,43 @@ JAX_OPS_DEVICE void fetch_lines(const Spans& spans, int64_t origin, int buffer,
   }
 }
 
-// A line of the result: `count` elements, of which `whole` vectors' worth follow the first `head`.
-struct ResultLine {
-  const uint16_t* from;
-  uint16_t* to;
-  int count, head, whole;
-
-  JAX_OPS_DEVICE ResultLine(const Spans& spans, const SlimRecord& tile, int buffer, void* array,
-                            int index) {
-    const Runs& runs = spans.runs;
-    const Line line(spans, skew_of(tile.result), index);
-    const int left = int(spans.signal.length) - position_of(runs, tile.window, line.run),
-              positions =
-                  line.run * runs.row_step < tile.rows_left ? most(least(left, runs.length), 0) : 0;
-    count = spans.unit ? positions * spans.unit : line.index < positions ? spans.channels : 0;
-    head = least(-line.start & (kOctet - 1), count), whole = (count - head) & -kOctet;
-    from = spans_of(spans, buffer) + line.staged;
-    to = static_cast<uint16_t*>(array) + (tile.result & -kOctet) + line.start;
-  }
-};
+// What lies before or after a line's whole vectors goes in up to three aligned pieces. Bit i of
+// `sizes` asks for one of 2^i elements. They grow toward the vectors, and shrink away from them.
+template <bool kGrowing>
+JAX_OPS_DEVICE void store_pieces(const uint16_t* from, uint16_t* to, int sizes) {
+  const auto piece = [&]<int kSize>(Pack<uint16_t, kSize> elements) {
+    const int offset = sizes & (kGrowing ? kSize - 1 : kOctet - 2 * kSize);
+    if (sizes & kSize) elements = elements.load_shared(from + offset);
+    return [=] { elements.store_if(sizes & kSize, to + offset); };
+  };
+  const auto one = piece(Pack<uint16_t, 1>{});
+  const auto two = piece(Pack<uint16_t, 2>{});
+  const auto four = piece(Pack<uint16_t, 4>{});
+  one(), two(), four();
+}
 
 JAX_OPS_DEVICE void store_lines(const Spans& spans, const SlimRecord& tile, int buffer, void* array,
                                 Team team) {
+  const Runs& runs = spans.runs;
   JAX_OPS_ROLLED
   for (int i = team.lane; i < line_count(spans); i += team.size) {
-    const ResultLine line(spans, tile, buffer, array, i);
-    if (line.whole)
-      device::store_vectors(line.to + line.head, line.from + line.head, 2 * line.whole);
-  }
-}
-
-// What `store_lines` leaves. Four threads share a line.
-JAX_OPS_DEVICE void store_ends(const Spans& spans, const SlimRecord& tile, int buffer, void* array,
-                               Team team) {
-  JAX_OPS_ROLLED
-  for (int i = team.lane; i < 4 * line_count(spans); i += team.size) {
-    const ResultLine line(spans, tile, buffer, array, i >> 2);
-    Pack<uint16_t, 1> elements[4] = {};
-    const auto each = [&](auto visit) {
-      JAX_OPS_UNROLL
-      for (int j = 0; j < 4; ++j) {
-        const int at = (i & 3) + j % 2 * 4 + j / 2 * (line.head + line.whole);
-        visit(elements[j], at, at < (j / 2 ? line.count : line.head));
-      }
-    };
-    each([&](auto& element, int at, bool exists) {
-      if (exists) element = element.load_shared(line.from + at);
-    });
-    each([&](auto& element, int at, bool exists) { element.store_if(exists, line.to + at); });
+    const Line line(spans, skew_of(tile.result), i);
+    const int left = int(spans.signal.length) - position_of(runs, tile.window, line.run),
+              positions =
+                  line.run * runs.row_step < tile.rows_left ? most(least(left, runs.length), 0) : 0;
+    const int count = spans.unit               ? positions * spans.unit
+                      : line.index < positions ? spans.channels
+                                               : 0;
+    const uint16_t* from = spans_of(spans, buffer) + line.staged;
+    uint16_t* to = static_cast<uint16_t*>(array) + (tile.result & -kOctet) + line.start;
+    // A line that ends before its first vector grows only as far as it can.
+    int head = -line.start & (kOctet - 1);
+    if (head > count) head &= head % 4 > count ? count > 0 : 3;
+    const int whole = (count - head) & -kOctet;
+    if (whole) device::store_vectors(to + head, from + head, 2 * whole);
+    if (spans.aligned) continue;
+    store_pieces<true>(from, to, head);
+    store_pieces<false>(from + head + whole, to + head + whole, count - head - whole);
   }
 }
 

@@ -2,8 +2,33 @@
 #pragma once
 
 #include "ops/dense/slim_tile.cuh"
+#include "ops/reduce/team.cuh"
 
 namespace jax_ops::dense {
+
+// A mask has a bit for each of the sixteen windows that lane q of the correlation needs in a row
+// tile, which is set if the window exists. Bits j and 16 + j are those of its j-th word.
+JAX_OPS_DEVICE uint32_t* masks_of(int offset, int turn, int row_tile) {
+  return shared_at<uint32_t>(offset) + (2 * row_tile + (turn & 1)) * 4;
+}
+
+JAX_OPS_DEVICE void write_masks(const SlimPlan& plan, int turn) {
+  const SlimRecord& tile = SlimRecord::of(plan, turn);
+  if (!tile.has_masks) return;
+  const auto keys = Keys::of(plan.own, tile.window, tile.rows_left, plan.inputs[0].signal.length);
+  const int j = own_lane() / 4, q = own_lane() % 4;
+  JAX_OPS_ROLLED
+  for (int row_tile = 0; row_tile < tile.row_tiles; ++row_tile) {
+    int mask = 0;
+    JAX_OPS_UNROLL
+    for (int i = 0; i < 2; ++i) {
+      const Place place(plan.own, row_tile * kTileRows + 8 * j + 2 * q + i);
+      mask |= keys.has(place.key(plan.own)) << (16 * i + j);
+    }
+    mask = reduce::sum_lanes(mask, 4);
+    if (j == 0) masks_of(plan.correlation.masks_offset, turn, row_tile)[q] = mask;
+  }
+}
 
 template <typename T, int N>
 struct SlimCorrelationTeam {
@@ -13,7 +38,15 @@ struct SlimCorrelationTeam {
   int warp;  // among those of the correlation
   float sums[kJobs][1][N / 2] = {};
   float biases[4] = {};  // of the warp's sixteen outs
-  int offsets[kJobs];    // of the lane's row in the strips of x
+  int rows[kJobs];       // where the lane's begin in the first strips of x
+  int columns[kJobs];    // and those of dy
+  int dy_offset = held(plan.inputs[0].strips_offset + plan.correlation.first_slot * kVectorBytes);
+  int slots = held(plan.inputs[0].strip_slots), jobs = held(plan.correlation.jobs);
+  int x_bytes = held(plan.inputs[1].strips_bytes), dy_bytes = held(plan.inputs[0].strips_bytes);
+  int masks_offset = held(plan.correlation.masks_offset),
+      summed_strips = held(plan.correlation.summed_strips);
+  uint32_t words[kSteps][1][4] = {};
+  int spare_jobs = 0;  // a bit for each in which the warp has no unit
 
   // One of the warp's two units of a job. Those past the last repeat it.
   struct Unit {
@@ -32,69 +65,81 @@ struct SlimCorrelationTeam {
   }
 
   // Where the lane's row of the four matrices of a step lies.
-  static JAX_OPS_DEVICE int offset_of(const SlimInput& input, int strip, int slot) {
-    return (strip * input.strip_slots + slot + own_lane() / 16 * 8 + own_lane() % 8) * kVectorBytes;
+  static JAX_OPS_DEVICE int offset_of(int strip_slots, int strip, int slot) {
+    return (strip * strip_slots + slot + own_lane() / 16 * 8 + own_lane() % 8) * kVectorBytes;
   }
 
-  JAX_OPS_DEVICE void add_dy(const char* dy) {
-    const SlimCorrelation& c = plan.correlation;
+  JAX_OPS_DEVICE void add_dy(int turn, int windows) {
     const int pair = 4 * kSlimCorrelationTeams - 1 - warp;
-    if (!c.sums.of[1].data || 2 * pair >= plan.inputs[0].strips) return;
-    dy += offset_of(plan.inputs[0], 2 * pair + own_lane() / 8 % 2, 0);
+    if (2 * pair >= summed_strips) return;
+    const char* dy = shared_at(dy_offset + (turn & 1) * dy_bytes +
+                               offset_of(slots, 2 * pair + own_lane() / 8 % 2, 0));
     JAX_OPS_ROLLED
-    for (int window = 0; window < plan.windows; window += kTileRows) {
+    for (int window = 0; window < windows; window += kTileRows) {
       JAX_OPS_UNROLL
       for (int i = 0; i < kSteps; ++i) {
-        uint32_t words[4];
-        device::read_matrices<true>(dy + (window + i * kSlimStep) * kVectorBytes, words);
-        device::add_rows<T>(biases, words);
+        uint32_t four[4];
+        device::read_matrices<true>(dy + (window + i * kSlimStep) * kVectorBytes, four);
+        device::add_rows<T>(biases, four);
       }
     }
   }
 
   JAX_OPS_DEVICE void prepare() {
     const SlimCorrelation& c = plan.correlation;
+    const SlimInput& x = plan.inputs[1];
     const int strips = round_up(c.octets.divisor(), 2);
     JAX_OPS_UNROLL
     for (int k = 0; k < kJobs; ++k) {
       const Unit unit = unit_of(job_of(k), own_lane() / 8 % 2);
-      offsets[k] = device::keep(
-          offset_of(plan.inputs[1], unit.set * strips + unit.octet, c.slots[unit.tap]));
+      spare_jobs |= !unit_of(job_of(k), 0).exists << k;
+      rows[k] =
+          device::keep(x.strips_offset +
+                       offset_of(x.strip_slots, unit.set * strips + unit.octet, c.slots[unit.tap]));
+      columns[k] = held(dy_offset + unit.set * (N / kOctet) * slots * kVectorBytes);
     }
   }
 
   // Where a window does not exist, dy is zero but x need not be finite, so that is masked.
+  JAX_OPS_DEVICE void read_rows(const char* from, bool whole, int turn, int window) {
+    JAX_OPS_UNROLL
+    for (int i = 0; i < kSteps; ++i)
+      device::read_matrices<true>(from + (window + i * kSlimStep) * kVectorBytes, words[i][0]);
+    if (whole) return;
+    const uint32_t mask =
+        masks_of(masks_offset, turn, unsigned(window) / kTileRows)[own_lane() % 4];
+    JAX_OPS_UNROLL
+    for (int j = 0; j < 2 * kSteps; ++j) {
+      const uint32_t kept = (mask >> j & 0x10001) * 0xffff;
+      words[j / 2][0][j % 2 * 2] &= kept, words[j / 2][0][j % 2 * 2 + 1] &= kept;
+    }
+  }
+
+  // Rows of ones make the sums of dy.
+  JAX_OPS_DEVICE void fill_ones() {
+    JAX_OPS_UNROLL
+    for (int i = 0; i < 4 * kSteps; ++i) words[i / 4][0][i % 4] = device::round_pair<T>(1, 1);
+  }
+
   JAX_OPS_DEVICE void work(int turn) {
-    const SlimCorrelation& c = plan.correlation;
-    const int dy_slots = plan.inputs[0].strip_slots;
-    const bool whole = device::from_lane(SlimRecord::of(plan, turn).has_windows, 0);
-    const char* dy = strips_of(plan.inputs[0], turn) + c.first_slot * kVectorBytes;
+    const SlimRecord& tile = SlimRecord::of(plan, turn);
+    const bool whole = tile.has_windows;
+    const int windows = tile.row_tiles * kTileRows;
     JAX_OPS_UNROLL
     for (int k = 0; k < kJobs; ++k) {
-      if (job_of(k) >= c.jobs) break;
-      const char* rows = strips_of(plan.inputs[1], turn) + offsets[k];
-      const char* columns =
-          dy + c.jobs_of_set.quotient(job_of(k)) * (N / kOctet) * dy_slots * kVectorBytes;
+      if (job_of(k) >= jobs) break;
+      const char* x = shared_at(rows[k] + (turn & 1) * x_bytes);
+      const char* dy = shared_at(columns[k] + (turn & 1) * dy_bytes);
+      const bool is_spare = spare_jobs >> k & 1;
+      if (is_spare) fill_ones();
       JAX_OPS_ROLLED
-      for (int window = 0; window < plan.windows; window += kTileRows) {
-        uint32_t words[kSteps][1][4];
-        JAX_OPS_UNROLL
-        for (int i = 0; i < kSteps; ++i)
-          device::read_matrices<true>(rows + (window + i * kSlimStep) * kVectorBytes, words[i][0]);
-        if (!whole) {
-          JAX_OPS_UNROLL
-          for (int i = 0; i < kSteps; i += 2) {
-            const Octet masks =
-                Octet::load_shared(masks_of(plan, turn) + window + own_lane() % 4 * 16 + 4 * i);
-            JAX_OPS_UNROLL
-            for (int j = 0; j < 8; ++j) words[i + j / 4][0][j % 4] &= masks.words[j / 2];
-          }
-        }
-        device::start_product<T, N, true>(sums[k], words, columns, dy_slots, window / kSlimStep);
+      for (int window = 0; window < windows; window += kTileRows) {
+        if (!is_spare) read_rows(x, whole, turn, window);
+        device::start_product<T, N, true>(sums[k], words, dy, slots, window / kSlimStep);
         device::await_products<0>(sums[k]);
       }
     }
-    add_dy(dy);
+    add_dy(turn, windows);
   }
 
   JAX_OPS_DEVICE void stage_gradients() const {
@@ -106,18 +151,22 @@ struct SlimCorrelationTeam {
       const int k = i / 2, half = i % 2;
       const Unit unit = unit_of(job_of(k), half);
       const int channel = unit.octet * kOctet + own_lane() / 4;
-      if (job_of(k) >= c.jobs || !unit.exists || channel >= c.channels) continue;
-      float* to = staged + (unit.set * c.outs + first) * pitch + channel * c.taps + unit.tap;
+      const bool is_bias = half == 0 && !unit.exists && warp % 4 == 3 && own_lane() < 4;
+      if (job_of(k) >= c.jobs || !(is_bias || (unit.exists && channel < c.channels))) continue;
+      const int step = is_bias ? 1 : pitch;
+      float* to = staged + (unit.set * c.outs + first) * step +
+                  (is_bias ? outs * pitch : channel * c.taps + unit.tap);
       JAX_OPS_UNROLL
       for (int j = 0; j < N / 4; ++j) {
         const int out = j / 2 * 8 + j % 2;
-        if (first + out < c.outs) to[out * pitch] = sums[k][0][j / 2 * 4 + 2 * half + j % 2];
+        if (first + out < c.outs) to[out * step] = sums[k][0][j / 2 * 4 + 2 * half + j % 2];
       }
     }
     JAX_OPS_UNROLL
     for (int half = 0; half < 2; ++half) {
       const int out = (4 * kSlimCorrelationTeams - 1 - warp) * 16 + 8 * half + own_lane() / 4;
-      if (first == 0 && out < outs) staged[outs * pitch + out] = biases[2 * half];
+      if (c.summed_strips && first == 0 && out < outs)
+        staged[outs * pitch + out] = biases[2 * half];
     }
   }
 };

@@ -7,16 +7,15 @@
 
 namespace jax_ops::dense {
 
-// Two teams turn tiles and one copies them. Four multiply, of which the last two make the
-// correlation if there is one.
-inline constexpr int kSlimTurners = 2 * kTeamThreads, kSlimMultiplierTeams = 4,
-                     kSlimCorrelationTeams = 2;
-inline constexpr int kSlimThreads = kSlimTurners + (1 + kSlimMultiplierTeams) * kTeamThreads;
+// So many warps move tiles. Four teams multiply, of which the last two make the correlation if
+// there is one.
+inline constexpr int kSlimMovers = 12, kSlimMultiplierTeams = 4, kSlimCorrelationTeams = 2;
+inline constexpr int kSlimThreads = kSlimMovers * kWarp + kSlimMultiplierTeams * kTeamThreads;
 inline constexpr int kSlimColumns = 64, kSlimTaps = 32, kSlimSteps = 64, kSlimStride = 8;
 // A strip has one vector, an octet of channels, in each of its slots. A step takes two strips, or
 // as many slots as they have channels.
 inline constexpr int kOctet = 8, kSlimStep = 16;
-inline constexpr int kSlimDepth = 3, kSlimRecords = 32, kSlimRecordBytes = 48;
+inline constexpr int kSlimDepth = 3, kSlimRecords = 32, kSlimRecordBytes = 80;
 inline constexpr uint16_t kNowhere = 0xffff;
 
 // How many jobs' sums a team of the correlation can hold.
@@ -30,6 +29,12 @@ struct Runs {
   int count, length, skip;
   int first, scale;    // the tile of window t begins at position first + t * scale
   int step, row_step;  // from one run to the next
+};
+
+// The warps that have one role for one array.
+struct SlimCrew {
+  int first;
+  SmallDivider count;
 };
 
 // Those runs as lines of adjacent elements in memory, and their copy in shared memory. Each pitch
@@ -48,8 +53,8 @@ struct Spans {
   // Unless there are none, a run travels as `boxes`, which begin so many positions apart.
   int boxes, box_lines, box_positions, box_pitch;
   bool swizzled;
-  int first_copier, copiers;  // warps
-  int offset, bytes;          // of the first copy, and from one to the next
+  SlimCrew copiers;
+  int offset, bytes;  // of the first copy, and from one to the next
 };
 
 // How turners read spans: as aligned ones with channels first or last, or else element by element
@@ -58,65 +63,81 @@ enum class Reading { kMatrices, kVectors, kElements, kWords };
 
 // The same runs as the tensor cores read them. With a stride, each phase has slots of its own.
 struct SlimInput : Spans {
+  int strips, strip_slots, strips_offset, strips_bytes;
   int lead;  // the places before the tile's first window
-  int places, strips, strip_slots, phase_slots;
+  int places, phase_slots;
   SmallDivider phases;
   Reading reading;
-  // A turner's task is one place of `pairs` pairs of strips. A table says where each task lies.
-  int pairs, tasks;
-  SmallDivider task_places;
-  int table_offset, keys_offset, strips_offset, strips_bytes;
+  // A warp turns a chunk of places in a pair of strips at once. A table says where each lies.
+  int chunks, row_tile_chunks;
+  int live_chunks;  // the others are zeros in every tile
+  SmallDivider pairs;
+  SlimCrew turners;
+  int whole_pairs;  // a short one may follow
+  int table_offset, keys_offset;
 };
 
 // A job is one phase of kTileRows windows, set by set. The weights are strips, with a slot
 // for each column and one to spare, in the order of the sets and then of the steps.
 struct SlimProduct {
-  int teams, columns, channels, outs, phases, taps, steps_of_tap, jobs;
+  Spans result;
+  Activation activation;
+  void* before;
+  int results;  // 2 with `before`
+  int teams, outs, steps_of_tap, jobs;
   SmallDivider row_tiles;
-  int phase_steps[kSlimStride + 1];  // where each phase's begin
-  int step_slots[kSlimSteps];        // where each step's rows begin in a set's strips
-  uint8_t tap_steps[kSlimTaps];      // where each tap's begin
   int weights_offset, set_bytes, biases_offset;
   int places_offset;  // of a table: where in the result's spans a thread puts the sums of each job
+  uint8_t phase_steps[kSlimStride + 1];  // where each phase's begin
+  int step_slots[kSlimSteps];            // where each step's rows begin in a set's strips
+  uint8_t tap_steps[kSlimTaps];          // where each tap's begin
+  int columns, channels, phases, taps;
+  bool has_matrices;
   Operand weight, bias;
   int set_stride, out_stride, channel_stride;  // in the weights
   SmallDivider inner, outer;  // pairs of channels and columns, in their order there
-  Activation activation;
-  void* before;
-  Spans result;
-  int results;  // 2 with `before`
-  bool has_matrices;
 };
 
 // A job is eight units, each a strip of x at one tap, by the outs of one set.
 struct SlimCorrelation {
-  int columns, channels, outs, taps, jobs, units;
-  SmallDivider jobs_of_set, octets;
-  uint16_t slots[kSlimTaps];  // where each tap's windows begin in a strip of x
-  int first_slot;             // of the tile's own windows in dy
+  int jobs;
+  SmallDivider jobs_of_set;
+  int first_slot;  // of the tile's own windows in dy
   int masks_offset;
+  // A warp that has no unit in a set's last job sums dy there. Failing that, so many strips of dy
+  // are summed apart.
+  int summed_strips;
+  reduce::SumPair sums;
+  int columns, channels, outs, taps, units;
+  SmallDivider octets;
+  uint16_t slots[kSlimTaps];  // where each tap's windows begin in a strip of x
   // In the end the sums take the inputs' place, with a line for each out, and then dbias.
   int staged_offset, staged_pitch;
-  reduce::SumPair sums;
 };
 
 // A block has `sets` sets of one group, and takes every `parts`-th of the `items`, which are tiles
 // of `windows`. The product reads the first input. The correlation reads dy from it, and x from the
 // second.
+//
+// In each of these structs, what every tile needs comes first, so that it takes few cache lines.
 struct SlimPlan {
+  int records_offset, arrivals_offset;
+  bool correlates;
+  int depth, batch, sets;
+  SmallDivider set_tiles, groups;
+  int windows;
+  SlimCorrelation correlation;
+  SlimInput inputs[2];
+  SlimProduct product;
   device::Grid grid;
   Type type;
-  bool correlates;
-  int windows, items, parts, depth, batch, sets;
-  SmallDivider set_tiles, groups, window_tiles;
+  int items, parts;
+  SmallDivider window_tiles;
   // So many tiles lie side by side within a dilation, and then the next begin `leap` windows on.
   SmallDivider abreast;
   int leap, rows;
-  Runs own;  // the tile's windows
-  SlimInput inputs[2];
-  SlimProduct product;
-  SlimCorrelation correlation;
-  int records_offset, arrivals_offset;
+  int covered;   // pieces of a row can leave out the windows from here on
+  Runs own;      // the tile's windows
   float cycles;  // an estimate
 };
 

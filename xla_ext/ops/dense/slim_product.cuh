@@ -21,26 +21,27 @@ JAX_OPS_DEVICE int result_offset(const SlimPlan& plan, int window, int phase) {
          (position - panel * kTileRows) * spans.position_pitch;
 }
 
-JAX_OPS_DEVICE uint32_t& places_of(const SlimProduct& p, int job) {
-  return shared_at<uint32_t>(
-      p.places_offset)[job * kTeamThreads + own_thread() % unsigned{kTeamThreads}];
+JAX_OPS_DEVICE uint32_t& places_of(int offset, int job) {
+  return shared_at<uint32_t>(offset)[job * kTeamThreads + own_thread() % unsigned{kTeamThreads}];
 }
 
-// For each job of its team, where the thread's row of the first matrices goes, or else its two rows
-// of sums.
+// For each job of its team, where the thread's row of the first matrices goes, or else the first of
+// each of its two rows of sums.
 JAX_OPS_DEVICE void write_places(const SlimPlan& plan, int warp) {
   const SlimProduct& p = plan.product;
   const int lane = own_lane(), line = p.result.unit ? lane % 8 : 0;
+  const int out = p.has_matrices ? lane / 16 * kOctet + line : lane % 4 * 2;
   JAX_OPS_ROLLED
   for (int job = warp / 4; job < p.jobs; job += p.teams) {
     const auto [phase, row_tile] = p.row_tiles.divide(job);
-    const int first = row_tile * kTileRows + warp % 4 * 16;
-    const uint32_t own =
-        result_offset(plan, first + (p.has_matrices ? lane % 16 - line : lane / 4), phase);
-    places_of(p, job) =
-        p.has_matrices ? (own ^ p.result.swizzled * line * kOctet) +
-                             (lane / 16 * kOctet + line) * p.result.channel_pitch
-                       : own | uint32_t(result_offset(plan, first + lane / 4 + 8, phase)) << 16;
+    const auto place_of = [&](int row) -> uint32_t {
+      const int offset = result_offset(plan, row_tile * kTileRows + warp % 4 * 16 + row, phase);
+      if (offset == kNowhere) return kNowhere;
+      return (offset ^ p.result.swizzled * (out % kOctet) * kOctet) + out * p.result.channel_pitch;
+    };
+    places_of(p.places_offset, job) = p.has_matrices
+                                          ? place_of(lane % 16 - line)
+                                          : place_of(lane / 4) | place_of(lane / 4 + 8) << 16;
   }
 }
 
@@ -49,19 +50,29 @@ struct SlimProductTeam {
   using Sums = float[1][N / 2];
 
   const SlimPlan& plan;
+  const SlimProduct& p = plan.product;
+  int slots = held(plan.inputs[0].strip_slots), pitch = held(p.result.channel_pitch);
+  int strips_offset = held(plan.inputs[0].strips_offset),
+      strips_bytes = held(plan.inputs[0].strips_bytes);
+  int spans_offset = held(p.result.offset), spans_bytes = held(p.result.bytes);
+  int weights_offset = held(p.weights_offset), places_offset = held(p.places_offset);
+  int teams = held(p.teams), jobs = held(p.jobs), row_tiles = held(p.row_tiles.divisor());
+  int has_set_biases = held(p.bias.data && plan.sets > 1),
+      is_activated = held(p.activation.kind != Activation::kNone);
+  int has_lines = held(p.result.unit), swizzle = held(p.result.swizzled * kOctet),
+      outs = held(p.outs);
+  Pack<float, 4> biases[N / 16] = {};
+  int octet_bytes[N / kOctet] = {};  // where each eight outs begin in the result's spans
 
-  JAX_OPS_DEVICE void start(Sums& sums, const float* biases) const {
-    if (plan.product.bias.data) {
-      JAX_OPS_UNROLL
-      for (int j = 0; j < N / 8; ++j) {
-        const auto four = Pack<float, 4>::load_shared(biases + 16 * j);
-        JAX_OPS_UNROLL
-        for (int i = 0; i < 4; ++i) sums[0][4 * j + i] = four[i];
-      }
-    } else {
-      JAX_OPS_UNROLL
-      for (int i = 0; i < N / 2; ++i) sums[0][i] = 0;
-    }
+  JAX_OPS_DEVICE void prepare() {
+    JAX_OPS_UNROLL
+    for (int j = 1; j < N / kOctet; ++j) octet_bytes[j] = held(2 * j * kOctet * pitch);
+  }
+
+  JAX_OPS_DEVICE void load_biases(int set) {
+    const float* from = shared_at<float>(p.biases_offset) + set * N + own_lane() % 4 * 4;
+    JAX_OPS_UNROLL
+    for (int j = 0; j < N / 16; ++j) biases[j] = Pack<float, 4>::load_shared(from + 16 * j);
   }
 
   JAX_OPS_DEVICE void multiply(Sums& sums, const char* rows, const char* weights, int step,
@@ -69,8 +80,8 @@ struct SlimProductTeam {
     const auto run = [&]<int kSteps>(std::integral_constant<int, kSteps>) {
       JAX_OPS_ROLLED
       for (; step + kSteps <= end; step += kSteps) {
-        device::start_shared_product<T, N, kSteps>(sums, rows, plan.inputs[0].strip_slots,
-                                                   plan.product.step_slots, weights, N + 1, step);
+        device::start_shared_product<T, N, kSteps>(sums, rows, slots, p.step_slots, weights, N + 1,
+                                                   step);
         device::await_products<0>(sums);
       }
       return step == end;
@@ -84,11 +95,9 @@ struct SlimProductTeam {
   // `to` is where the spans hold the set's first out.
   template <bool kMatrices>
   JAX_OPS_DEVICE void put(const Sums& sums, uint16_t* to, uint32_t places) const {
-    const SlimProduct& p = plan.product;
-    const int pitch = p.result.channel_pitch;
     if constexpr (kMatrices) {
       to += places;
-      if (p.result.unit == 0) {
+      if (!has_lines) {
         JAX_OPS_UNROLL
         for (int j = 0; j < N / 16; ++j)
           device::write_rounded<T, false>(to + 16 * j, sums[0] + 8 * j);
@@ -98,50 +107,60 @@ struct SlimProductTeam {
           device::write_rounded<T, true>(to + 16 * j * pitch, sums[0] + 8 * j);
       }
     } else {
-      const int first = own_lane() % 4 * 2;
+      const int left = outs - own_lane() % 4 * 2;
       JAX_OPS_UNROLL
-      for (int i = 0; i < 4; ++i) {
-        const int offset = places >> i / 2 * 16 & 0xffff, out = first + i % 2;
-        if (offset == kNowhere) continue;
-        uint16_t* column = to + (offset ^ p.result.swizzled * out * kOctet) + out * pitch;
+      for (int half = 0; half < 2; ++half) {
+        const int place = places >> 16 * half & 0xffff;
+        if (place == kNowhere) continue;
+        uint16_t* const firsts[] = {to + place, to + (place ^ swizzle) + pitch};
         JAX_OPS_UNROLL
         for (int j = 0; j < N / 8; ++j) {
-          const uint32_t bits = device::round_pair<T>(sums[0][4 * j + i], 0);
-          if (8 * j + kSlimStep < N || out + 8 * j < p.outs)
-            device::write_shared<2>(column + 8 * j * pitch, &bits);
+          const float* pair = sums[0] + 4 * j + 2 * half;
+          const uint32_t both = device::round_pair<T>(pair[0], pair[1]);
+          JAX_OPS_UNROLL
+          for (int i = 0; i < 2; ++i) {
+            const uint32_t bits = both >> 16 * i;
+            if (8 * j + kSlimStep < N || 8 * j + i < left)
+              device::write_shared<2>(reinterpret_cast<char*>(firsts[i]) + octet_bytes[j], &bits);
+          }
         }
       }
     }
   }
 
   template <bool kMatrices>
-  JAX_OPS_DEVICE void work(int turn, int team) const {
-    const SlimProduct& p = plan.product;
-    const int slots = plan.inputs[0].strip_slots;
-    uint16_t* spans = spans_of(p.result, turn & 1);
-    if (!kMatrices) spans += skew_of(SlimRecord::of(plan, turn).result);
+  JAX_OPS_DEVICE void work(int turn, int team) {
+    const SlimRecord& tile = SlimRecord::of(plan, turn);
+    uint16_t* spans = shared_at<uint16_t>(spans_offset + (turn & 1) * spans_bytes);
+    if (!kMatrices) spans += skew_of(tile.result);
+    const int needed = tile.row_tiles;
+    if (turn == 0) load_biases(0);
     JAX_OPS_ROLLED
-    for (int job = team; job < p.jobs; job += p.teams) {
-      const auto [phase, row_tile] = p.row_tiles.divide(job);
-      const uint32_t places = places_of(p, job);
+    for (int job = team, phase = 0, row_tile = team; job < jobs; job += teams, row_tile += teams) {
+      JAX_OPS_ROLLED
+      for (; row_tile >= row_tiles; ++phase) row_tile -= row_tiles;
+      if (row_tile >= needed) continue;
+      const uint32_t places = places_of(places_offset, job);
       const int first = p.phase_steps[phase], end = p.phase_steps[phase + 1];
-      const char* rows = strips_of(plan.inputs[0], turn) + row_tile * kTileRows * kVectorBytes;
-      const char* weights = shared_at(p.weights_offset);
-      const float* biases = shared_at<float>(p.biases_offset) + own_lane() % 4 * 4;
+      const char* rows = shared_at(strips_offset + (turn & 1) * strips_bytes +
+                                   row_tile * kTileRows * kVectorBytes);
+      const char* weights = shared_at(weights_offset);
       uint16_t* to = spans;
       JAX_OPS_ROLLED
-      for (int left = plan.sets; left > 0; --left) {
+      for (int set = 0;;) {
+        if (has_set_biases) load_biases(set);
         Sums sums;
-        start(sums, biases);
+        JAX_OPS_UNROLL
+        for (int i = 0; i < N / 2; ++i) sums[0][i] = biases[i / 8][i / 4 % 2 * 2 + i % 2];
         multiply(sums, rows, weights, first, end);
-        if (!JAX_OPS_LIKELY(p.activation.kind == Activation::kNone)) {
-          // Two buffers on, and `bytes` counts half as many elements.
-          if (p.before) put<kMatrices>(sums, to + p.result.bytes, places);
+        if (!JAX_OPS_LIKELY(!is_activated)) {
+          // Two buffers on, and `spans_bytes` counts half as many elements.
+          if (p.before) put<kMatrices>(sums, to + spans_bytes, places);
           activate<N / 2>(p.activation, sums[0]);
         }
         put<kMatrices>(sums, to, places);
-        rows += p.steps_of_tap * slots * kStepBytes, weights += p.set_bytes, biases += 2 * N;
-        to += N * p.result.channel_pitch;
+        if (++set == plan.sets) break;
+        rows += p.steps_of_tap * slots * kStepBytes, weights += p.set_bytes, to += N * pitch;
       }
     }
   }

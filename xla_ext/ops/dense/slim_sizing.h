@@ -28,10 +28,26 @@ inline int64_t pitch_like(int64_t elements, int64_t stride) {
   return elements + ((stride - elements) & (kOctet - 1));
 }
 
-// `channels` are the block's, out of the signal's `all`. If lanes take a line each, `spread` puts
-// the lines in different banks.
+// Of `choices` such pitches from `shortest` on, the one that puts four lines' words farthest apart
+// in the banks, where each line is two after the last.
+inline int spread_pitch(int shortest, int choices) {
+  const auto apart = [](int pitch) {
+    int nearest = kWarp;
+    for (int lines = 1; lines < 4; ++lines)
+      nearest = least(nearest, least(lines * pitch % kWarp, kWarp - lines * pitch % kWarp));
+    return least(nearest, 5);
+  };
+  int best = shortest;
+  for (int pitch = shortest; pitch < shortest + choices * kOctet; pitch += kOctet) {
+    if (apart(pitch) > apart(best)) best = pitch;
+  }
+  return best;
+}
+
+// `channels` are the block's, out of the signal's `all`. Where lanes write to a line each, there
+// are several `pitches` to choose from.
 inline Spans spans_of(const Signal& signal, const Runs& runs, int channels, int64_t all,
-                      bool spread) {
+                      int pitches) {
   Spans spans{signal, 0, runs, channels};
   const bool last = signal.channels_last();
   const bool is_flat = last ? channels == all && channels % kOctet : runs.row_step;
@@ -51,8 +67,8 @@ inline Spans spans_of(const Signal& signal, const Runs& runs, int channels, int6
   spans.lines = SmallDivider(lines);
 
   spans.line_pitch = pitch_like(spans.vectors * kOctet, spans.line_stride);
-  if ((spread || last) && (spans.line_pitch + 3) % (2 * kOctet) < kOctet)
-    spans.line_pitch += kOctet;
+  if (last && (spans.line_pitch + 3) % (2 * kOctet) < kOctet) spans.line_pitch += kOctet;
+  if (!last && !is_flat) spans.line_pitch = spread_pitch(spans.line_pitch, pitches);
   // Short rows with channels first go on through the banks.
   const int gap = is_flat && !last ? (runs.length - spans.line_pitch) & (2 * kWarp - 1) : 0;
   spans.run_pitch = pitch_like(lines * spans.line_pitch + gap, spans.run_stride);
@@ -93,19 +109,23 @@ inline void box_channels(Spans& spans, int channels, int positions) {
   spans.bytes = 2 * spans.runs.count * spans.run_pitch;
 }
 
-// Few long tasks take fewer instructions, and many short ones keep all turners busy.
-inline void share_turning(SlimInput& input) {
-  const int lanes = input.places * (input.reading == Reading::kMatrices ? 2 : 1),
-            all = input.strips / 2;
-  const auto cost = [&](int pairs) {
-    const int tasks = lanes * all / pairs;
-    return (tasks + 2 * round_up(tasks, kSlimTurners)) * (2 + pairs * (input.boxes ? 1 : 4));
-  };
-  input.pairs = 1;
-  for (int pairs = 2; pairs <= all; ++pairs) {
-    if (all % pairs == 0 && cost(pairs) < cost(input.pairs)) input.pairs = pairs;
-  }
-  input.tasks = lanes * all / input.pairs, input.task_places = SmallDivider(input.places);
+inline void plan_turning(SlimInput& input) {
+  const int chunk = input.reading == Reading::kMatrices ? kSlimStep : kWarp;
+  input.chunks = ceil_div(input.places, chunk);
+  input.row_tile_chunks = input.phases.divisor() * kTileRows / chunk;
+  input.pairs = SmallDivider(input.strips / 2), input.whole_pairs = input.channels / kSlimStep;
+  const Runs& runs = input.runs;
+  input.live_chunks = ceil_div(least(input.places, runs.count * runs.period.divisor()), chunk);
+}
+
+// About how many instructions a tile takes from a crew.
+inline double turning_work(const SlimInput& input) {
+  const int each = input.reading == Reading::kMatrices ? 14 : input.boxes ? 24 : 55;
+  return each * input.live_chunks * input.pairs.divisor();
+}
+
+inline double copying_work(const Spans& spans) {
+  return spans.runs.count * (spans.boxes ? 15 * spans.boxes : 12 * spans.lines.divisor());
 }
 
 // Has at least `places`, from `lead` before the tile's first window on.
@@ -115,9 +135,10 @@ inline SlimInput input_of(const Signal& signal, const Cut& cut, int scale, int l
   const bool matrices = boxed && !last;
   const int early = matrices ? -lead & (kOctet - 1) : 0;
   if (matrices) places = round_up(early + places, kSlimStep);
-  SlimInput input{spans_of(signal, cut.runs_of(signal.length, scale, lead + early, places),
-                           channels, all, false),
-                  lead + early, places, int(round_up(channels, kSlimStep) / kOctet)};
+  SlimInput input{
+      spans_of(signal, cut.runs_of(signal.length, scale, lead + early, places), channels, all, 1)};
+  input.lead = lead + early, input.places = places;
+  input.strips = round_up(channels, kSlimStep) / kOctet;
   input.reading = matrices                   ? Reading::kMatrices
                   : boxed                    ? Reading::kVectors
                   : input.channel_pitch == 1 ? Reading::kWords
@@ -133,7 +154,7 @@ inline SlimInput input_of(const Signal& signal, const Cut& cut, int scale, int l
   if (scale > 1) input.phase_slots = pitch_like(input.phase_slots, ceil_div(kOctet, scale));
   input.phases = SmallDivider(scale), input.strip_slots = scale * input.phase_slots;
   input.strips_bytes = input.strips * input.strip_slots * kVectorBytes;
-  share_turning(input);
+  plan_turning(input);
   return input;
 }
 

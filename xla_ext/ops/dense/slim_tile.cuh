@@ -4,11 +4,16 @@
 #include "device/block.cuh"
 #include "device/boxes.cuh"
 #include "device/pack.cuh"
+#include "device/span.cuh"
 #include "ops/dense/slim_plan.h"
 
 namespace jax_ops::dense {
 
 using Octet = Pack<uint16_t, kOctet>;
+
+// The plan lies in constant memory, of which a scheduler's cache holds only four lines of 64 bytes.
+// The compiler cannot read a shuffled value from there again, and keeps it in a uniform register.
+JAX_OPS_DEVICE int held(int value) { return device::from_lane(own_lane() ? 0 : value, 0); }
 
 struct SlimBlock {
   int set_tile, group, part;
@@ -24,14 +29,33 @@ JAX_OPS_DEVICE int position_of(const Runs& runs, int window, int run = 0) {
   return runs.first + window * runs.scale + run * runs.step;
 }
 
+// The keys of a tile's places that lie in a signal.
+struct Keys {
+  int shift, count;
+
+  static JAX_OPS_DEVICE Keys of(const Runs& runs, int window, int rows_left, int length) {
+    return runs.row_step ? Keys{0, rows_left} : Keys{position_of(runs, window), length};
+  }
+
+  JAX_OPS_DEVICE bool has(int key) const { return unsigned(key + shift) < unsigned(count); }
+};
+
 // Where a tile lies. A few threads work that out for as many tiles, and leave it in shared memory.
 struct alignas(16) SlimRecord {
   static constexpr int kBatch = kSlimRecords / 2;
 
-  int window, rows_left;
-  int row;
-  int has_windows;            // whether all of them exist
-  int64_t inputs[2], result;  // each one's first element
+  struct Input {
+    int64_t origin;  // its first element
+    Keys keys;
+    int chunks;  // that must be turned
+  };
+
+  int window, rows_left, row;
+  int row_tiles;  // that begin before the row's end
+  int64_t result;
+  bool has_windows;  // whether all of them exist
+  bool has_masks;    // whether it needs new ones
+  Input inputs[2];
 
   static JAX_OPS_DEVICE SlimRecord& of(const SlimPlan& plan, int turn) {
     return shared_at<SlimRecord>(plan.records_offset)[turn & (kSlimRecords - 1)];
@@ -41,18 +65,28 @@ struct alignas(16) SlimRecord {
     const SlimBlock block(plan);
     const auto [row_tile, tile] = plan.window_tiles.divide(block.part + turn * plan.parts);
     const auto [leaps, beside] = plan.abreast.divide(tile);
-    const int row = row_tile * plan.rows, window = leaps * plan.leap + beside * plan.own.length;
+    const int row = row_tile * plan.rows, rows_left = plan.batch - row,
+              window = leaps * plan.leap + beside * plan.own.length;
+    const int idle = most(window + plan.windows - plan.covered, 0) / kTileRows;
     const auto origin = [&](const Spans& spans) {
       return spans.signal.offset(block.group, row, block.set_tile * spans.channels,
                                  position_of(spans.runs, window));
     };
+    const auto input = [&](const SlimInput& input) {
+      return Input{origin(input), Keys::of(input.runs, window, rows_left, input.signal.length),
+                   (turn < 2 ? input.chunks : input.live_chunks) - idle * input.row_tile_chunks};
+    };
     const int end = position_of(plan.own, window, plan.own.count - 1) + plan.own.length;
+    // Tiles of whole rows have the same masks, but for the last.
+    const bool has_windows = !plan.own.row_step && end <= int(plan.inputs[0].signal.length);
     of(plan, turn) = {window,
-                      plan.batch - row,
+                      rows_left,
                       row,
-                      !plan.own.row_step && end <= int(plan.inputs[0].signal.length),
-                      {origin(plan.inputs[0]), origin(plan.inputs[1])},
-                      origin(plan.product.result)};
+                      plan.windows / kTileRows - idle,
+                      origin(plan.product.result),
+                      has_windows,
+                      plan.own.row_step ? turn < 2 || rows_left < plan.rows : !has_windows,
+                      {input(plan.inputs[0]), input(plan.inputs[1])}};
   }
 };
 static_assert(sizeof(SlimRecord) == kSlimRecordBytes);
@@ -75,17 +109,6 @@ struct Place {
   }
 };
 
-// The keys of a tile's places that lie in a signal of `length`.
-struct Keys {
-  int shift, count;
-
-  JAX_OPS_DEVICE Keys(const Runs& runs, const SlimRecord& tile, int length)
-      : shift(runs.row_step ? 0 : position_of(runs, tile.window)),
-        count(runs.row_step ? tile.rows_left : length) {}
-
-  JAX_OPS_DEVICE bool has(int key) const { return unsigned(key + shift) < unsigned(count); }
-};
-
 // A line of the spans: where it begins in memory and in shared memory, from the vector that holds
 // the tile's first element.
 struct Line {
@@ -105,16 +128,6 @@ JAX_OPS_DEVICE int line_count(const Spans& spans) {
 
 JAX_OPS_DEVICE uint16_t* spans_of(const Spans& spans, int buffer) {
   return shared_at<uint16_t>(spans.offset + buffer * spans.bytes);
-}
-
-JAX_OPS_DEVICE char* strips_of(const SlimInput& input, int turn) {
-  return shared_at(input.strips_offset + (turn & 1) * input.strips_bytes);
-}
-
-// For each of a tile's windows, all ones if it exists. Of every kTileRows, the sixteen that a lane
-// of the correlation needs are adjacent.
-JAX_OPS_DEVICE uint16_t* masks_of(const SlimPlan& plan, int turn) {
-  return shared_at<uint16_t>(plan.correlation.masks_offset) + (turn & 1) * plan.windows;
 }
 
 }  // namespace jax_ops::dense

@@ -1,4 +1,4 @@
-// The slim kernel's teams that turn a tile's spans into strips. Padding, and channels past the
+// The slim kernel's warps that turn a tile's spans into strips. Padding, and channels past the
 // last, become zeros.
 #pragma once
 
@@ -6,130 +6,157 @@
 
 namespace jax_ops::dense {
 
-// What a task has that is the same for every tile.
+// What a lane has to do with a chunk of places, in the first pair of strips of any tile.
 struct alignas(4) Turn {
   uint16_t from, to;  // an element of the spans, and a vector of the strips
 };
 
-// Matrices need none of this, since their boxes bring the zeros.
-struct TurnKey {
-  int key : 26;
-  unsigned strip : 6;
-};
-
-// A turner writes the tasks that it will read.
-JAX_OPS_DEVICE void write_turns(const SlimInput& input, int turner) {
+// Matrices need no keys, since their boxes bring the zeros.
+JAX_OPS_DEVICE void write_turns(const SlimInput& input, Team team) {
   const bool matrices = input.reading == Reading::kMatrices;
+  const Runs& runs = input.runs;
   JAX_OPS_ROLLED
-  for (int i = turner; i < input.tasks; i += kSlimTurners) {
+  for (int i = team.lane; i < input.chunks * kWarp; i += team.size) {
     // A warp's matrices are two vectors of positions in each of two strips.
-    const auto [share, index] = input.task_places.divide(matrices ? i / kWarp * 16 + i % 16 : i);
-    const int strip = 2 * share * input.pairs + (matrices ? i / 16 % 2 : 0),
+    const int index = matrices ? i / kWarp * 16 + i % 16 : i, strip = matrices ? i / 16 % 2 : 0,
               line = matrices ? i % 8 : 0;
-    const Place place(input.runs, index);
+    const Place place(runs, index);
+    // A place that is not staged reads a neighbour, which costs no further pass over the banks.
+    const int from = least(place.run, runs.count - 1) * input.run_pitch +
+                     (clamped(place.index, 0, runs.length - 1) - line) * input.position_pitch +
+                     (strip * kOctet + line) * input.channel_pitch;
     const auto [slot, phase] = input.phases.divide(index);
-    shared_at<Turn>(input.table_offset)[i] = {
-        uint16_t(place.run * input.run_pitch + (place.index - line) * input.position_pitch +
-                 (strip * kOctet + line) * input.channel_pitch),
-        uint16_t(strip * input.strip_slots + phase * input.phase_slots + slot)};
-    if (!matrices)
-      shared_at<TurnKey>(input.keys_offset)[i] = {place.key(input.runs), unsigned(strip)};
+    const int to = strip * input.strip_slots + phase * input.phase_slots + slot;
+    shared_at<Turn>(input.table_offset)[i] = {uint16_t(from),
+                                              index < input.places ? uint16_t(to) : kNowhere};
+    if (!matrices) shared_at<int>(input.keys_offset)[i] = place.key(runs);
   }
 }
 
-// The first `count` of a step's elements, which lie `pitch` apart. The others stay as they are.
-JAX_OPS_DEVICE void read_elements(const uint16_t* from, int pitch, int count, Octet (&octets)[2]) {
-  if (count <= 0) return;
-  uint32_t elements[kSlimStep] = {};
-  if (JAX_OPS_LIKELY(count >= kSlimStep)) {
-    JAX_OPS_UNROLL
-    for (int i = 0; i < kSlimStep; ++i) device::read_shared<2>(from + i * pitch, elements + i);
-  } else {
-    JAX_OPS_UNROLL
-    for (int i = 0; i < kSlimStep - 1; ++i) {
-      if (i < count) device::read_shared<2>(from + i * pitch, elements + i);
-    }
-  }
-  JAX_OPS_UNROLL
-  for (int i = 0; i < kOctet; ++i)
-    octets[i / 4].words[i % 4] = device::pick_bytes(elements[2 * i], elements[2 * i + 1], 0x5410);
-}
-
-// Likewise for adjacent ones, which begin in the middle of a word if `odd`.
-JAX_OPS_DEVICE void read_words(const uint16_t* from, int odd, int count, Octet (&octets)[2]) {
-  if (count <= 0) return;
-  uint32_t words[kOctet + 1];
-  JAX_OPS_UNROLL
-  for (int i = 0; i <= kOctet; ++i) device::read_shared<4>(from - odd + 2 * i, words + i);
-  JAX_OPS_UNROLL
-  for (int i = 0; i < kOctet; ++i)
-    octets[i / 4].words[i % 4] = device::funnel_right(words[i], words[i + 1], 16 * odd);
-  if (JAX_OPS_LIKELY(count >= kSlimStep)) return;
-  JAX_OPS_UNROLL
-  for (int i = 0; i < 2; ++i) octets[i] = octets[i].spliced(count - i * kOctet, {});
-}
-
+// Each of an input's warps takes an equal share of the chunks' pairs of strips.
 template <Reading kReading>
-JAX_OPS_DEVICE void turn_spans(const SlimInput& input, const uint16_t* spans, int skew, Keys keys,
-                               char* strips, int turner) {
-  const int pitch = input.channel_pitch, strip_bytes = input.strip_slots * kVectorBytes;
-  JAX_OPS_ROLLED
-  for (int i = turner; i < input.tasks; i += kSlimTurners) {
-    const Turn task = shared_at<Turn>(input.table_offset)[i];
-    const uint16_t* from = spans + skew + task.from;
-    char* to = strips + task.to * kVectorBytes;
-    int count = 0;
-    if constexpr (kReading != Reading::kMatrices) {
-      const TurnKey own = shared_at<TurnKey>(input.keys_offset)[i];
-      if (keys.has(own.key)) count = input.channels - own.strip * kOctet;
-    }
-    JAX_OPS_ROLLED
-    for (int left = input.pairs; left > 0; --left) {
-      Octet octets[2] = {};
-      if constexpr (kReading == Reading::kMatrices) {
-        device::read_matrices<true>(from, octets[0].words);
-        device::write_matrices<false>(to, octets[0].words);
-      } else {
-        if constexpr (kReading == Reading::kElements) read_elements(from, pitch, count, octets);
-        if constexpr (kReading == Reading::kWords)
-          read_words(from, (skew + task.from) & 1, count, octets);
-        if (kReading == Reading::kVectors && count > 0)
-          octets[0] = Octet::load_shared(from), octets[1] = Octet::load_shared(from + kOctet);
-        device::write_shared<kVectorBytes>(to, octets[0].words);
-        device::write_shared<kVectorBytes>(to + strip_bytes, octets[1].words);
+struct SlimTurner {
+  using Words = uint32_t[kReading == Reading::kMatrices ? 4 : kOctet];
+  static constexpr bool kIsBoxed = kReading == Reading::kMatrices || kReading == Reading::kVectors;
+  static constexpr int kAbreast = kIsBoxed ? 2 : 1;  // pairs on their way at once
+
+  const SlimInput& input;
+  int rank;
+  int spans_offset = input.offset, spans_bytes = input.bytes;
+  int strips_offset = input.strips_offset, strips_bytes = input.strips_bytes;
+  int table_offset = input.table_offset, keys_offset = input.keys_offset;
+  int step_bytes = 2 * kSlimStep * input.channel_pitch,
+      strip_bytes = input.strip_slots * kVectorBytes;
+  int pairs = input.pairs.divisor(), whole_pairs = input.whole_pairs;
+  // Where the elements of a whole pair lie and those of the short one, and which of those exist.
+  // Shuffles leave these in uniform registers.
+  int whole_bytes[kSlimStep], short_bytes[kSlimStep], short_masks[kOctet];
+  // The warp's share of so many chunks.
+  int chunks = 0, first_chunk, first_pair, share;
+
+  JAX_OPS_DEVICE void prepare() {
+    const int lane = own_lane(), count = input.channels % kSlimStep,
+              own = 2 * lane * input.channel_pitch;
+    const int mask = count > 2 * lane + 1 ? -1 : count > 2 * lane ? 0xffff : 0;
+    JAX_OPS_UNROLL
+    for (int i = 0; i < kOctet && !kIsBoxed; ++i) short_masks[i] = device::from_lane(mask, i);
+    whole_bytes[0] = short_bytes[0] = 0;
+    JAX_OPS_UNROLL
+    for (int i = 1; i < kSlimStep && kReading == Reading::kElements; ++i)
+      whole_bytes[i] = device::from_lane(own, i),
+      short_bytes[i] = device::from_lane(lane < count ? own : 0, i);
+  }
+
+  JAX_OPS_DEVICE void share_out(int wanted) {
+    chunks = wanted;
+    const int first = input.turners.count.quotient(rank * chunks * pairs);
+    share = input.turners.count.quotient((rank + 1) * chunks * pairs) - first;
+    first_chunk = input.pairs.quotient(first), first_pair = first - first_chunk * pairs;
+  }
+
+  // A step's elements, which lie `bytes` on, or zeros if the place is not `inside`.
+  static JAX_OPS_DEVICE void read_elements(const char* from, const int (&bytes)[kSlimStep],
+                                           bool inside, Words& words) {
+    uint32_t elements[kSlimStep];
+    JAX_OPS_UNROLL
+    for (int i = 0; i < kSlimStep; ++i) device::read_shared<2>(from + bytes[i], elements + i);
+    JAX_OPS_UNROLL
+    for (int i = 0; i < kOctet; ++i)
+      words[i] = device::pick_bytes(elements[2 * i], elements[2 * i + 1], inside ? 0x5410 : 0x7632);
+  }
+
+  // Adjacent ones, which begin in the middle of a word if `odd`.
+  static JAX_OPS_DEVICE void read_words(const char* from, int odd, Words& words) {
+    uint32_t aligned[kOctet + 1];
+    JAX_OPS_UNROLL
+    for (int i = 0; i <= kOctet; ++i) device::read_shared<4>(from - 2 * odd + 4 * i, aligned + i);
+    JAX_OPS_UNROLL
+    for (int i = 0; i < kOctet; ++i)
+      words[i] = device::funnel_right(aligned[i], aligned[i + 1], 16 * odd);
+  }
+
+  // A place's channels in one pair of strips.
+  JAX_OPS_DEVICE void read(const char* from, int odd, bool inside, bool is_short,
+                           Words& words) const {
+    if constexpr (kReading == Reading::kMatrices) {
+      device::read_matrices<true>(from, words);
+    } else if constexpr (kReading == Reading::kVectors) {
+      if (!inside) return;
+      device::read_shared<kVectorBytes>(from, words);
+      device::read_shared<kVectorBytes>(from + kVectorBytes, words + 4);
+    } else {
+      if (kReading == Reading::kWords && inside) read_words(from, odd, words);
+      if (JAX_OPS_LIKELY(!is_short)) {
+        if (kReading == Reading::kElements) read_elements(from, whole_bytes, inside, words);
+        return;
       }
-      from += kSlimStep * pitch, to += 2 * strip_bytes, count -= kSlimStep;
+      if (kReading == Reading::kElements) read_elements(from, short_bytes, inside, words);
+      JAX_OPS_UNROLL
+      for (int i = 0; i < kOctet; ++i) words[i] &= short_masks[i];
     }
   }
-}
 
-JAX_OPS_DEVICE void turn_spans(const SlimInput& input, const SlimRecord& tile, int skew, int buffer,
-                               int turn, int turner) {
-  const uint16_t* spans = spans_of(input, buffer);
-  const Keys keys(input.runs, tile, input.signal.length);
-  char* strips = strips_of(input, turn);
-  if (input.reading == Reading::kMatrices)
-    return turn_spans<Reading::kMatrices>(input, spans, 0, keys, strips, turner);
-  if (input.reading == Reading::kVectors)
-    return turn_spans<Reading::kVectors>(input, spans, 0, keys, strips, turner);
-  if (input.reading == Reading::kElements)
-    return turn_spans<Reading::kElements>(input, spans, skew, keys, strips, turner);
-  turn_spans<Reading::kWords>(input, spans, skew, keys, strips, turner);
-}
-
-// Tiles of whole rows have the same masks, but for the last.
-JAX_OPS_DEVICE bool needs_masks(const SlimPlan& plan, const SlimRecord& tile, int turn) {
-  return plan.own.row_step ? turn < 2 || tile.rows_left < plan.rows : !tile.has_windows;
-}
-
-JAX_OPS_DEVICE void write_masks(const SlimPlan& plan, const SlimRecord& tile, int turn,
-                                int turner) {
-  const Keys keys(plan.own, tile, plan.inputs[0].signal.length);
-  JAX_OPS_ROLLED
-  for (int i = turner; i < plan.windows; i += kSlimTurners) {
-    masks_of(plan, turn)[(i & ~62) | (i & 6) << 3 | (i & 56) >> 2] =
-        keys.has(Place(plan.own, i).key(plan.own)) ? 0xffff : 0;
+  JAX_OPS_DEVICE void write(char* to, bool exists, const Words& words) const {
+    if constexpr (kReading == Reading::kMatrices) {
+      device::write_matrices<false>(to, words);
+    } else if (exists) {
+      device::write_shared<kVectorBytes>(to, words);
+      device::write_shared<kVectorBytes>(to + strip_bytes, words + 4);
+    }
   }
-}
+
+  JAX_OPS_DEVICE void work(const SlimRecord::Input& tile, int buffer, int turn) {
+    if (!JAX_OPS_LIKELY(tile.chunks == chunks)) share_out(tile.chunks);
+    const int skew = kIsBoxed ? 0 : skew_of(tile.origin);
+    const uint16_t* spans = shared_at<uint16_t>(spans_offset + buffer * spans_bytes) + skew;
+    char* strips = shared_at(strips_offset + (turn & 1) * strips_bytes);
+    const Keys keys = tile.keys;
+    JAX_OPS_ROLLED
+    for (int left = share, chunk = first_chunk, pair = first_pair; left > 0; ++chunk, pair = 0) {
+      const int entry = chunk * kWarp + own_lane(), end = least(pair + left, pairs);
+      const Turn task = shared_at<Turn>(table_offset)[entry];
+      const bool exists = task.to != kNowhere;
+      const bool inside =
+          kReading == Reading::kMatrices || exists & keys.has(shared_at<int>(keys_offset)[entry]);
+      const char* from = reinterpret_cast<const char*>(spans + task.from) + pair * step_bytes;
+      char* to = strips + task.to * kVectorBytes + 2 * pair * strip_bytes;
+      left -= end - pair;
+      Words words[kAbreast] = {};
+      JAX_OPS_ROLLED
+      do {
+        JAX_OPS_UNROLL
+        for (int i = 0; i < kAbreast; ++i) {
+          if (i == 0 || pair + i < end)
+            read(from + i * step_bytes, (skew + task.from) & 1, inside, pair == whole_pairs,
+                 words[i]);
+        }
+        JAX_OPS_UNROLL
+        for (int i = 0; i < kAbreast; ++i, from += step_bytes, to += 2 * strip_bytes, ++pair) {
+          if (i == 0 || pair < end) write(to, exists, words[i]);
+        }
+      } while (pair < end);
+    }
+  }
+};
 
 }  // namespace jax_ops::dense

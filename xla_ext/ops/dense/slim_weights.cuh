@@ -2,7 +2,6 @@
 // last.
 #pragma once
 
-#include "device/span.cuh"
 #include "ops/dense/slim_tile.cuh"
 
 namespace jax_ops::dense {
@@ -48,8 +47,8 @@ JAX_OPS_DEVICE void stage_parameters(const SlimPlan& plan, Team team) {
   const SlimProduct& p = plan.product;
   const SlimBlock block(plan);
   const int first_set = block.set_tile * plan.sets;
-  // Each pair of biases is there twice, as a lane's first sums.
-  const int out = team.lane / 4 * 2 + team.lane % 2;
+  // Of every sixteen, the four biases of a lane's sums are adjacent.
+  const int out = (team.lane & ~14) | (team.lane & 2) << 2 | (team.lane & 12) >> 1;
   const float bias = out < plan.sets * p.outs
                          ? load_bias<float>(p.bias, block.group, first_set * p.outs + out)
                          : 0;
