@@ -82,9 +82,14 @@ std::optional<WalkPlan> plan_walk(const Convolution& conv, const Request& reques
   const int64_t farthest =
       most(conv.length, conv.out_length) + std::abs(conv.pad) + 256 * conv.dilation;
   if (farthest > kMaxInt / 2 || conv.channels > kMaxInt) return {};
+  // With an odd number of channels, adjacent blocks write parts of the same sectors. Short runs
+  // keep them abreast, and are then the fastest way through a row of any length.
+  const auto keeps_abreast = [&](const WalkShape& s) {
+    return conv.channels_last && s.counts == WalkShape::kOdd;
+  };
   const auto shape = std::ranges::find_if(shapes, [&](const WalkShape& s) {
-    return s.min_width <= conv.width && conv.width <= s.history + 1 &&
-           ceil_div(conv.out_length, conv.dilation) <= s.max_steps && serves_channels(s, conv);
+    return s.min_width <= conv.width && conv.width <= s.history + 1 && serves_channels(s, conv) &&
+           (ceil_div(conv.out_length, conv.dilation) <= s.max_steps || keeps_abreast(s));
   });
   if (shape == std::end(shapes)) return {};
 
@@ -105,9 +110,9 @@ std::optional<WalkPlan> plan_walk(const Convolution& conv, const Request& reques
 
   const int64_t walkers = conv.groups * conv.batch * phases * tiles * lanes;
   const int64_t resident = kNominalMultiprocessors * shape->min_blocks * kWalkThreads;
-  const int64_t widths = request.backward      ? kBackwardRunWidths
-                         : shape->history > 16 ? kWideForwardRunWidths
-                                               : kForwardRunWidths;
+  const int64_t widths = request.backward && !keeps_abreast(*shape) ? kBackwardRunWidths
+                         : shape->history > 16                      ? kWideForwardRunWidths
+                                                                    : kForwardRunWidths;
   const int64_t runs = count_runs(steps, most<int64_t>(conv.width, 4) * widths,
                                   shape->history + kRunSetupSteps, walkers, resident);
   plan.run = round_up(most<int64_t>(ceil_div(steps, runs), shape->history / 2), shape->steps);
