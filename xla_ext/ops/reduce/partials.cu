@@ -30,10 +30,13 @@ void Partials::finish(device::Stream stream) const {
                 widest = most(counts[0], counts[1]);
   const auto run = [&]<typename Acc, int N>(Pack<Acc, N>) {
     using Kernel = Finish<Acc, N>;
-    const int rows = clamped(ceil_pow2(ceil_div(parts_, Kernel::kBatch)), 1, 256);
+    // With many partials, idle threads would hold up further blocks.
+    const int64_t batches = ceil_div(parts_, Kernel::kBatch);
+    const int rows =
+        clamped(parts_ * widest >= kManyPartials ? batches : ceil_pow2(batches), 1, 256);
     // Few sums get a small block each, whose rows add up sooner.
-    const int columns =
-        least<int64_t>(ceil_pow2(widest / N), most(256 / rows, widest > kFewSums ? 4 : 1));
+    const int columns = least<int64_t>(
+        ceil_pow2(widest / N), most<int64_t>(ceil_pow2(256 / rows), widest > kFewSums ? 4 : 1));
     const int first = ceil_div(counts[0], N * columns), threads = rows * columns;
     const Kernel kernel{
         results_,
