@@ -104,11 +104,9 @@ struct Slim {
       return result.boxes ? store<true>(warp, count) : store<false>(warp, count);
     const int which = plan.correlates && warp >= plan.inputs[1].copiers.first;
     const SlimInput& input = plan.inputs[which];
-    const int rank = warp - input.turners.first, threads = input.turners.count.divisor() * kWarp;
+    const int rank = warp - input.turners.first;
     if (rank < 0)
       return input.boxes ? fetch<true>(which, warp, count) : fetch<false>(which, warp, count);
-    write_turns(input, {rank * kWarp + own_lane(), threads});
-    device::sync_some(1 + which, threads);
     if (input.reading == Reading::kMatrices)
       return turn_tiles<Reading::kMatrices>(which, rank, count);
     if (input.reading == Reading::kVectors)
@@ -164,13 +162,23 @@ struct Slim {
     visit(std::integral_constant<int, 64>{});
   }
 
+  // The first warp writes records, and half of the others the table of each input.
+  JAX_OPS_DEVICE void prepare(int me, int warp) const {
+    constexpr int kHalf = (kThreads / kWarp - 1) / 2;
+    if (me < SlimRecord::kBatch) SlimRecord::write(plan, me);
+    if (0 < warp && warp <= 2 * kHalf) {
+      const int which = warp > kHalf;
+      write_turns(plan.inputs[which], {me - (1 + which * kHalf) * kWarp, kHalf * kWarp});
+    }
+    if (const int i = kThreads - 1 - me; i < 2 * kSlimDepth)
+      arrivals(0, i).prepare(plan.inputs[i / kSlimDepth].copiers.count.divisor());
+  }
+
   JAX_OPS_DEVICE void operator()() const {
     if constexpr (device::kBuildsHopper) {
       const int me = device::thread_index(), warp = device::from_lane(me / kWarp, 0);
-      if (me < SlimRecord::kBatch) SlimRecord::write(plan, me);
-      if (const int i = kThreads - 1 - me; i < 2 * kSlimDepth)
-        arrivals(0, i).prepare(plan.inputs[i / kSlimDepth].copiers.count.divisor());
       const int count = (plan.items - 1 - SlimBlock(plan).part) / unsigned(plan.parts) + 1;
+      prepare(me, warp);
       device::fence_engines();
       device::sync_block();
       if (warp < kSlimMovers) {
