@@ -13,7 +13,7 @@ namespace {
 constexpr int64_t kFewestChannels = 5;
 // Unless a tile's runs lie a dilation apart, its windows reach no farther than this.
 constexpr int64_t kLongestReach = 1024;
-// So that a place's key fits in a turner's table.
+// Keeps a place's key, a multiple of the dilation, well within 32 bits.
 constexpr int64_t kLongestDilation = 1 << 17;
 constexpr int kMostChannels = 256;
 // The result's lines have the best of so many pitches. With a correlation they have the shortest,

@@ -10,9 +10,7 @@ namespace {
 
 constexpr double kLaunch = 9200, kGradientsEnd = 7800, kWeight = 0.16;
 
-int lines_of(const Spans& spans) {
-  return spans.boxes ? 0 : spans.runs.count * spans.lines.divisor();
-}
+int lines_of(const Spans& spans) { return spans.boxes ? 0 : line_count(spans); }
 
 // The instructions of a tile's roles, which share the schedulers. `used` is the share of its row
 // tiles that are not left out.

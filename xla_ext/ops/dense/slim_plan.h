@@ -57,6 +57,10 @@ struct Spans {
   int offset, bytes;  // of the first copy, and from one to the next
 };
 
+JAX_OPS_INLINE int line_count(const Spans& spans) {
+  return spans.runs.count * spans.lines.divisor();
+}
+
 // How turners read spans: as aligned ones with channels first or last, or else element by element
 // or word by word. The first two arrive as boxes, and the others a line at a time.
 enum class Reading { kMatrices, kVectors, kElements, kWords };

@@ -9,8 +9,6 @@
 
 namespace jax_ops::dense {
 
-using Octet = Pack<uint16_t, kOctet>;
-
 // The plan lies in constant memory, of which a scheduler's cache holds only four lines of 64 bytes.
 // The compiler cannot read a shuffled value from there again, and keeps it in a uniform register.
 JAX_OPS_DEVICE int held(int value) { return device::from_lane(own_lane() ? 0 : value, 0); }
@@ -54,7 +52,7 @@ struct alignas(16) SlimRecord {
   int row_tiles;  // that begin before the row's end
   int64_t result;
   bool has_windows;  // whether all of them exist
-  bool has_masks;    // whether it needs new ones
+  bool has_masks;    // of its own; tiles of whole rows share theirs, but for the last
   Input inputs[2];
 
   static JAX_OPS_DEVICE SlimRecord& of(const SlimPlan& plan, int turn) {
@@ -77,7 +75,6 @@ struct alignas(16) SlimRecord {
                    (turn < 2 ? input.chunks : input.live_chunks) - idle * input.row_tile_chunks};
     };
     const int end = position_of(plan.own, window, plan.own.count - 1) + plan.own.length;
-    // Tiles of whole rows have the same masks, but for the last.
     const bool has_windows = !plan.own.row_step && end <= int(plan.inputs[0].signal.length);
     of(plan, turn) = {window,
                       rows_left,
@@ -121,10 +118,6 @@ struct Line {
     staged = skew + run * spans.run_pitch + index * spans.line_pitch;
   }
 };
-
-JAX_OPS_DEVICE int line_count(const Spans& spans) {
-  return spans.runs.count * spans.lines.divisor();
-}
 
 JAX_OPS_DEVICE uint16_t* spans_of(const Spans& spans, int buffer) {
   return shared_at<uint16_t>(spans.offset + buffer * spans.bytes);

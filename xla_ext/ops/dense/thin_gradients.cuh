@@ -13,7 +13,7 @@ struct ThinGradients {
   using Warp = typename Loaded::Warp;
   using Square = typename Warp::Square;
   using Term = typename Warp::Term;
-  static constexpr int kColumns = kThinTerms / 8, kPitch = kTotalsPitch;
+  static constexpr int kColumns = kThinTerms / 8;
 
   const GatherPlan& plan;
   const Warp& warp;
@@ -113,16 +113,17 @@ struct ThinGradients {
   // Adds up the warps that lie along the same channels.
   JAX_OPS_DEVICE void store() const {
     const int channels = plan.across.divisor() * kSquare;
-    float* mine = device::shared<float>() + warp.index * kSquare * kPitch;
+    float* mine = device::shared<float>() + warp.index * kSquare * kTotalsPitch;
     device::sync_block();
     JAX_OPS_UNROLL
     for (int i = 0; i < 4; ++i) {
       const int channel = 4 * warp.g + i;
       JAX_OPS_UNROLL
-      for (int j = 0; j < 2 * kColumns; ++j) mine[channel * kPitch + term_of(j)] = weights[i][j];
+      for (int j = 0; j < 2 * kColumns; ++j)
+        mine[channel * kTotalsPitch + term_of(j)] = weights[i][j];
       const float bias = reduce::sum_lanes(biases[i], 1, plan.x_is_thin ? 4 : 8);
       if (warp.q == 0 && (plan.x_is_thin || (i == 0 && warp.g % 2 == 0)))
-        mine[(plan.x_is_thin ? channel : warp.g / 2) * kPitch + kThinTerms] = bias;
+        mine[(plan.x_is_thin ? channel : warp.g / 2) * kTotalsPitch + kThinTerms] = bias;
     }
     device::sync_block();
     const int first = warp.first_channel - warp.across * kSquare;
@@ -131,10 +132,10 @@ struct ThinGradients {
     JAX_OPS_ROLLED
     for (int own = me / 4; own < least(channels, plan.channels - first) && term < plan.terms;
          own += device::thread_count() / 4) {
-      const float* from = device::shared<float>() + own * kPitch + term;
+      const float* from = device::shared<float>() + own * kTotalsPitch + term;
       float totals[4] = {};
       JAX_OPS_ROLLED
-      for (int along = 0; along < alongs; ++along, from += channels * kPitch) {
+      for (int along = 0; along < alongs; ++along, from += channels * kTotalsPitch) {
         const auto four = Pack<float, 4>::load_shared(from);
         JAX_OPS_UNROLL
         for (int i = 0; i < 4; ++i) totals[i] += four[i];
@@ -150,9 +151,9 @@ struct ThinGradients {
     }
     const int count = plan.x_is_thin ? plan.channels : plan.thin_channels;
     if (plan.sums.of[1].data && me < least(channels, count - first)) {
-      reduce::store_sum(
-          plan.sums.of[1], warp.part, group * count + first + me,
-          sum_lines(device::shared<float>() + me * kPitch + kThinTerms, channels * kPitch, alongs));
+      reduce::store_sum(plan.sums.of[1], warp.part, group * count + first + me,
+                        sum_lines(device::shared<float>() + me * kTotalsPitch + kThinTerms,
+                                  channels * kTotalsPitch, alongs));
     }
   }
 };

@@ -28,12 +28,12 @@ void Partials::finish(device::Stream stream) const {
   if (direct_ || !(results_.of[0].data || results_.of[1].data)) return;
   const int64_t counts[] = {results_.of[0].count, results_.of[1].count},
                 widest = most(counts[0], counts[1]);
+  const bool has_many = parts_ * widest >= kManyPartials;
   const auto run = [&]<typename Acc, int N>(Pack<Acc, N>) {
     using Kernel = Finish<Acc, N>;
     // With many partials, idle threads would hold up further blocks.
     const int64_t batches = ceil_div(parts_, Kernel::kBatch);
-    const int rows =
-        clamped(parts_ * widest >= kManyPartials ? batches : ceil_pow2(batches), 1, 256);
+    const int rows = clamped(has_many ? batches : ceil_pow2(batches), 1, 256);
     // Few sums get a small block each, whose rows add up sooner.
     const int columns = least<int64_t>(
         ceil_pow2(widest / N), most<int64_t>(ceil_pow2(256 / rows), widest > kFewSums ? 4 : 1));
@@ -49,7 +49,7 @@ void Partials::finish(device::Stream stream) const {
         kernel);
   };
   if (element_ == Type::kF64) return run(Pack<double, 1>{});
-  const bool has_vectors = (counts[0] | counts[1]) % 4 == 0 && parts_ * widest >= kManyPartials;
+  const bool has_vectors = (counts[0] | counts[1]) % 4 == 0 && has_many;
   has_vectors ? run(Pack<float, 4>{}) : run(Pack<float, 1>{});
 }
 
