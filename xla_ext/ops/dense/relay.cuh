@@ -20,14 +20,10 @@ struct Relay {
   RelayPlan plan;
   device::BoxMap x_map, input_map;
 
-  static JAX_OPS_DEVICE void sync_workers() { device::sync_some(kRelayTeams + 1, kWorkers); }
+  static JAX_OPS_DEVICE void sync_workers() { device::sync_some<kRelayTeams + 1, kWorkers>(); }
 
-  // The sums take the place of all else between two of these. One barrier is enough, but racecheck
-  // 2025.3.1 then reports hazards across it, even across a __syncthreads.
-  static JAX_OPS_DEVICE void sync_all() {
-    device::sync_some(kRelayTeams + 2, kThreads);
-    device::sync_some(kRelayTeams + 2, kThreads);
-  }
+  // The sums take the place of all else between two of these.
+  static JAX_OPS_DEVICE void sync_all() { device::sync_some<kRelayTeams + 2, kThreads>(); }
 
   JAX_OPS_DEVICE void fetch(const RelayBlock& block) const {
     const Product& p = plan.product;

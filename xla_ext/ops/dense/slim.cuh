@@ -22,7 +22,7 @@ struct Slim {
   SlimPlan plan;
   device::BoxMap input_maps[2], result_maps[2];
 
-  static JAX_OPS_DEVICE void sync() { device::sync_some(0, kThreads); }
+  static JAX_OPS_DEVICE void sync() { device::sync_some<0, kThreads>(); }
 
   JAX_OPS_DEVICE device::Arrivals& arrivals(int which, int buffer) const {
     return shared_at<device::Arrivals>(plan.arrivals_offset)[which * kSlimDepth + buffer];
@@ -53,8 +53,7 @@ struct Slim {
       device::Arrivals& own = arrivals(which, buffer);
       if constexpr (kBoxes) fetch_boxes(plan, input, input_maps[which], tile, buffer, own, team);
       if constexpr (!kBoxes) fetch_lines(input, tile.inputs[which].origin, buffer, own, team);
-      device::sync_warp();
-      if (own_lane() == 0) own.arrive();
+      own.arrive();
       if (++buffer == plan.depth) buffer = 0;
     }
   }
@@ -171,7 +170,7 @@ struct Slim {
       write_turns(plan.inputs[which], {me - (1 + which * kHalf) * kWarp, kHalf * kWarp});
     }
     if (const int i = kThreads - 1 - me; i < 2 * kSlimDepth)
-      arrivals(0, i).prepare(plan.inputs[i / kSlimDepth].copiers.count.divisor());
+      arrivals(0, i).prepare(plan.inputs[i / kSlimDepth].copiers.count.divisor() * kWarp);
   }
 
   JAX_OPS_DEVICE void operator()() const {
