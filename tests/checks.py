@@ -133,9 +133,9 @@ def conv1d_mapped(x_shape, weight_shape, in_axes, dtype=BF16, **options):
             assert_exact(actual[i], wanted, dtype)
 
 
-def conv1d_nans(channels, length, dtype, data_format, **options):
+def conv1d_nans(channels, length, dtype, data_format, width=3, **options):
     """A NaN reaches only its windows and taps. Each has a channel and a row of its own."""
-    x, w = integers(0, (5, channels, length), dtype), integers(1, (8, channels, 3), dtype)
+    x, w = integers(0, (5, channels, length), dtype), integers(1, (8, channels, width), dtype)
     for i, position in enumerate([0, 1, length // 2, -2, -1]):
         x[i, 2 * i, position] = np.nan
     x = x.swapaxes(1, 2) if data_format == "NLC" else x

@@ -22,6 +22,8 @@ LAYERS = {
     "aligned": ((2, 64, 264, 3), dict(padding=(1, 1))),
     "odd": ((3, 45, 131, 3), dict(outs=51, padding=(2, 0))),
     "even": ((2, 22, 202, 2), dict(outs=38, padding=(0, 5))),
+    "shared taps": ((2, 29, 256, 7), dict(outs=20, padding=(3, 3))),
+    "shared short rows": ((19, 60, 11, 4), dict(outs=13, padding=(3, 0))),
     "many taps": ((1, 32, 701, 11), dict(dilation=5, padding=(25, 25))),
     "short rows": ((41, 24, 12, 3), dict(outs=9, padding=(1, 1))),
     "short strided rows": ((23, 9, 13, 5), dict(outs=16, stride=3, padding=(4, 1))),
@@ -126,6 +128,16 @@ def test_upsampling(channels, outs, width, stride, data_format):
 def test_nan_reaches_only_its_windows_and_taps(length, options, data_format):
     with only_slim(length):
         checks.conv1d_nans(9, length, BF16, data_format, **options)
+
+
+@pytest.mark.parametrize("data_format", FORMATS)
+@pytest.mark.parametrize("seed", range(1, 5))
+@pytest.mark.parametrize(("length", "low"), [(131, 0), (128, 2), (12, 1)])
+@pytest.mark.parametrize(("channels", "width"), [(64, 3), (32, 7), (16, 11)])
+def test_nan_reaches_only_its_taps_of_several_jobs(channels, width, length, low, seed, data_format):
+    """Some of these plans read x once for all of a team's jobs."""
+    with only_slim(seed):
+        checks.conv1d_nans(channels, length, F16, data_format, width, padding=(low, low))
 
 
 @pytest.mark.parametrize("in_axes", [(0, None), (None, 0), (0, 0)], ids=str)

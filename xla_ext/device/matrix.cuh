@@ -96,6 +96,21 @@ JAX_OPS_DEVICE void add_rows(float (&totals)[4], const uint32_t (&a)[4]) {
   multiply_halves<T>(totals, a, kOnes, kOnes);
 }
 
+// Whether the lane's part of some such tiles holds no NaN and no infinity.
+template <typename T, int kTiles>
+JAX_OPS_DEVICE bool are_finite(const uint32_t (&a)[kTiles][1][4]) {
+  uint32_t zeros[2] = {};
+  JAX_OPS_UNROLL
+  for (int i = 0; i < 4 * kTiles; ++i) {
+#define JAX_OPS_ADD(type) \
+  asm("fma.rn." type " %0, %1, %2, %0;" : "+r"(zeros[i % 2]) : "r"(a[i / 4][0][i % 4]), "r"(0))
+    if constexpr (std::is_same_v<T, f16>) JAX_OPS_ADD("f16x2");
+    if constexpr (std::is_same_v<T, bf16>) JAX_OPS_ADD("bf16x2");
+#undef JAX_OPS_ADD
+  }
+  return (zeros[0] | zeros[1]) == 0;
+}
+
 // One warp's product of 16 rows and 8 columns, over 8 TF32 terms. With g = lane / 4 and
 // q = lane % 4, a lane gives terms q and q + 4 of rows g and g + 8 and of column g. It adds to the
 // sums of columns 2 * q and 2 * q + 1 in those rows.

@@ -93,6 +93,14 @@ void add_rows(float (&totals)[4], const uint32_t (&a)[4]) {
   multiply_halves<T>(totals, a, kOnes, kOnes);
 }
 
+template <typename T, int kTiles>
+bool are_finite(const uint32_t (&a)[kTiles][1][4]) {
+  for (int i = 0; i < 8 * kTiles; ++i) {
+    if (!std::isfinite(tensor_element<T>(reinterpret_cast<const T*>(a) + i))) return false;
+  }
+  return true;
+}
+
 [[gnu::noinline]] inline void multiply_pairs(float* upper_sums, float* lower_sums,
                                              const uint32_t* upper, const uint32_t* lower,
                                              const uint32_t* column) {

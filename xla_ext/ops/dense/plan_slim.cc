@@ -16,8 +16,8 @@ constexpr int64_t kLongestReach = 1024;
 // Keeps a place's key, a multiple of the dilation, well within 32 bits.
 constexpr int64_t kLongestDilation = 1 << 17;
 constexpr int kMostChannels = 256;
-// The result's lines have the best of so many pitches. With a correlation they have the shortest,
-// since a longer tile is the better use of shared memory.
+// The result's lines have the best of so many pitches, unless a longer tile is the better use of
+// shared memory.
 constexpr int kResultPitches = 4;
 // A line takes so many more instructions to store than to fetch.
 constexpr double kStoringShare = 1.3;
@@ -27,18 +27,41 @@ enum Task { kForward, kTransposed, kBackward };
 // The convolution from x to y, and what is wanted of it.
 struct Layer : Product {
   Task task;
+  bool shares = false;  // as in SlimCorrelation
+  int pitches = kResultPitches;
 
   int64_t summed() const { return task == kForward ? channels : outs; }
   int64_t made() const { return task == kForward ? outs : channels; }
 
-  // The windows of a row that the tiles must cover.
+  int octets() const { return ceil_div(channels, kOctet); }
+  int jobs() const { return ceil_div(octets() * taps, 8); }
+
+  // Each job must have as many taps as the last, at the same distances.
+  bool can_share() const {
+    return task == kBackward && stride == 1 && 8 % octets() == 0 && jobs() > kSlimCorrelationTeams;
+  }
+
+  // How far a job's windows lie past the tile's own, so that its taps meet x where those of its
+  // team's first job do. The windows that this leaves out before a row meet only padding.
+  int64_t shift(int job) const {
+    if (!shares) return 0;
+    const int64_t abreast = 8 / octets(), team = job % kSlimCorrelationTeams;
+    return most<int64_t>(pad - ((team + 1) * abreast - 1) * dilation, 0) -
+           (job - team) * abreast * dilation;
+  }
+
+  int64_t lag() const { return -least<int64_t>(least(shift(jobs() - 1), shift(jobs() - 2)), 0); }
+
+  // The windows of a row that the tiles must cover. Jobs of one tap never lag behind x.
   int64_t covered() const {
-    const int64_t of_x = ceil_div(x.length, stride);
-    return task == kForward ? count : task == kTransposed ? of_x : most(count, of_x);
+    const int64_t of_x = ceil_div(x.length, stride), of_dy = count + (octets() < 8 ? lag() : 0);
+    return task == kForward ? count : task == kTransposed ? of_x : most(of_dy, of_x);
   }
 
   // The windows before and after a tile's own that reach its part of x.
-  int64_t lead(int64_t reach, int64_t low) const { return most<int64_t>(reach - low, 0) / stride; }
+  int64_t lead(int64_t reach, int64_t low) const {
+    return most(most<int64_t>(reach - low, 0) / stride, lag());
+  }
   int64_t trail(int64_t low) const { return ceil_div(low, stride); }
 };
 
@@ -73,6 +96,7 @@ std::vector<Cut> cuts_of(const Layer& l, int windows) {
       cuts.push_back({Cut::kRows, windows, int(period), rows, 0, dilation, pad});
     }
   }
+  if (l.shares) return cuts;
   // With channels last, the shortest runs are long enough. With channels first, aligned runs of 32
   // fall in few banks.
   const bool last = l.x.channels_last(), boxed = l.x.length % kOctet == 0;
@@ -89,13 +113,16 @@ std::vector<Cut> cuts_of(const Layer& l, int windows) {
 void plan_inputs(SlimPlan& plan, const Layer& l, const Cut& cut) {
   const int reach = (l.taps - 1) * cut.dilation, lead = l.lead(reach, cut.pad);
   if (l.task != kTransposed) {
+    // Another strip would be more work for the correlation.
+    const bool may_interleave =
+        l.task == kForward || l.octets() % 2 == 0 || interleaved(l.octets() * kOctet) >= l.channels;
     plan.inputs[l.task == kBackward] =
         input_of(l.x, cut, l.stride, cut.pad, (cut.windows - 1) * l.stride + reach + 1,
-                 plan.sets * l.channels, l.sets * l.channels);
+                 plan.sets * l.channels, l.sets * l.channels, may_interleave);
   }
   if (l.task != kForward) {
     plan.inputs[0] = input_of(l.y, cut, 1, lead, lead + cut.windows + l.trail(cut.pad),
-                              plan.sets * l.outs, l.sets * l.outs);
+                              plan.sets * l.outs, l.sets * l.outs, true);
   }
 }
 
@@ -120,7 +147,7 @@ void plan_result(SlimProduct& p, const Layer& l, const Cut& cut, int sets) {
   const int places = cut.windows * p.phases;
   Spans& spans = p.result;
   spans = spans_of(signal, cut.runs_of(signal.length, p.phases, 0, places), sets * p.outs,
-                   l.sets * p.outs, l.task == kBackward ? 1 : kResultPitches);
+                   l.sets * p.outs, l.pitches);
   p.results = 1 + (l.before != nullptr);
   if (!has_boxes(signal, cut, spans.channels)) return;
   const bool last = signal.channels_last();
@@ -157,14 +184,16 @@ void plan_product(SlimPlan& plan, const Layer& l, const Cut& cut) {
 
 bool plan_correlation(SlimPlan& plan, const Layer& l, const Cut& cut) {
   SlimCorrelation& c = plan.correlation;
-  const int octets = ceil_div(l.channels, kOctet);
-  c.channels = l.channels, c.outs = l.outs, c.taps = l.taps, c.units = octets * l.taps;
-  c.columns = round_up(c.outs, kSlimStep), c.jobs = plan.sets * ceil_div(c.units, 8);
-  c.jobs_of_set = SmallDivider(c.jobs / plan.sets), c.octets = SmallDivider(octets);
+  c.channels = l.channels, c.outs = l.outs, c.taps = l.taps, c.units = l.octets() * l.taps;
+  c.columns = round_up(c.outs, kSlimStep), c.jobs = plan.sets * l.jobs();
+  c.jobs_of_set = SmallDivider(l.jobs()), c.octets = SmallDivider(l.octets());
   c.summed_strips = (-c.units & 7) >= 2 ? 0 : plan.inputs[0].strips;
   c.first_slot = slot_of(plan.inputs[0], 0);
   for (int tap = 0; tap < l.taps; ++tap)
     c.slots[tap] = slot_of(plan.inputs[1], tap * cut.dilation - cut.pad);
+  c.shares = l.shares;
+  for (int job = 0; job < least<int>(l.jobs(), std::size(c.shifts)); ++job)
+    c.shifts[job] = l.shift(job);
   // Each warp sums sixteen outs of dy.
   return c.jobs <= kSlimCorrelationTeams * slim_jobs(c.columns) &&
          plan.sets * c.columns <= kSlimCorrelationTeams * kTileRows;
@@ -202,12 +231,12 @@ void plan_memory(SlimPlan& plan) {
   p.weights_offset = take(plan.sets * p.set_bytes);
   p.biases_offset = take(plan.sets * p.columns * sizeof(float));
   p.places_offset = take(p.jobs * kTeamThreads * sizeof(uint32_t));
-  c.masks_offset = take(plan.correlates * 2 * p.row_tiles.divisor() * 4 * sizeof(uint32_t));
   c.staged_offset = bytes, c.staged_pitch = odd_pitch(c.channels * c.taps, 4);
   for (SlimInput& input : plan.inputs) {
-    input.table_offset = take(input.chunks * kWarp * sizeof(int));
-    input.keys_offset =
-        take((input.reading != Reading::kMatrices) * input.chunks * kWarp * sizeof(int));
+    const int table_bytes =
+        (input.reading != Reading::kSkewed) * input.chunks * kWarp * sizeof(int);
+    input.table_offset = take(table_bytes);
+    input.keys_offset = take((input.reading != Reading::kMatrices) * table_bytes);
     input.offset = take(plan.depth * input.bytes),
     input.strips_offset = take(2 * input.strips_bytes);
   }
@@ -238,17 +267,15 @@ bool plan_grid(SlimPlan& plan, const Layer& l, const Cut& cut, int64_t max_parts
   return true;
 }
 
-std::optional<SlimPlan> fastest(const Product& p, Task task, int64_t max_parts, int shared_bytes) {
-  const Layer l{p, task};
-  std::optional<SlimPlan> best;
-  const bool packs = l.channels % kSlimStep == 0 && l.outs % kSlimStep == 0;
+void improve(std::optional<SlimPlan>& best, const Layer& l, int64_t max_parts, int shared_bytes) {
+  const bool packs = !l.shares && l.channels % kSlimStep == 0 && l.outs % kSlimStep == 0;
   for (int sets = 1; sets <= (packs ? 8 : 1); ++sets) {
     if (l.sets % sets) continue;
     for (const int windows : {64, 128, 192, 256, 384, 512}) {
       for (const Cut& cut : cuts_of(l, windows)) {
         SlimPlan plan{};
         plan.type = l.type, plan.windows = windows, plan.sets = sets;
-        plan.correlates = task == kBackward, plan.own = cut.runs_of(l.count, 1, 0, windows);
+        plan.correlates = l.task == kBackward, plan.own = cut.runs_of(l.count, 1, 0, windows);
         plan_inputs(plan, l, cut);
         if (!std::ranges::all_of(plan.inputs, fits_boxes)) continue;
         if (plan.correlates && !plan_correlation(plan, l, cut)) continue;
@@ -265,6 +292,17 @@ std::optional<SlimPlan> fastest(const Product& p, Task task, int64_t max_parts, 
         }
       }
     }
+  }
+}
+
+std::optional<SlimPlan> fastest(const Product& p, Task task, int64_t max_parts, int shared_bytes) {
+  std::optional<SlimPlan> best;
+  for (const bool shares : {false, true}) {
+    Layer l{p, task, shares};
+    if (shares && !l.can_share()) break;
+    improve(best, l, max_parts, shared_bytes);
+    l.pitches = 1;
+    if (!p.x.channels_last() && task == kBackward) improve(best, l, max_parts, shared_bytes);
   }
   return best;
 }

@@ -3,7 +3,7 @@
 #include <array>
 #include <cmath>
 
-#include "ops/dense/slim_plan.h"
+#include "ops/dense/slim_sizing.h"
 
 namespace jax_ops::dense {
 namespace {
@@ -12,13 +12,16 @@ constexpr double kLaunch = 9200, kGradientsEnd = 7800, kWeight = 0.16;
 
 int lines_of(const Spans& spans) { return spans.boxes ? 0 : line_count(spans); }
 
+int readings_of(const SlimCorrelation& c) { return c.shares ? kSlimCorrelationTeams : c.jobs; }
+
 // The instructions of a tile's roles, which share the schedulers. `used` is the share of its row
 // tiles that are not left out.
 double issuing(const SlimPlan& plan, double used) {
   const SlimProduct& p = plan.product;
   double work = 171 * ceil_div(p.jobs, p.teams) + 172.0 * p.jobs * plan.sets / p.teams;
   if (plan.own.row_step)
-    work += 47 * ceil_div(plan.correlation.jobs, kSlimCorrelationTeams) * p.row_tiles.divisor();
+    work +=
+        25 * ceil_div(readings_of(plan.correlation), kSlimCorrelationTeams) * p.row_tiles.divisor();
   int lines = lines_of(p.result);
   for (const SlimInput& input : plan.inputs) {
     const double pair = input.reading == Reading::kMatrices ? 0 : input.boxes ? 8.2 : 3;
@@ -30,12 +33,13 @@ double issuing(const SlimPlan& plan, double used) {
 double shared_memory(const SlimPlan& plan, double used) {
   const SlimProduct& p = plan.product;
   const SlimCorrelation& c = plan.correlation;
-  const auto step = [](int columns) { return 14.3 + 0.23 * columns; };
+  constexpr double kRows = 14.3, kColumn = 0.23;
   double cycles = used * p.row_tiles.divisor() *
-                  (plan.sets * p.taps * p.steps_of_tap * step(p.columns) +
-                   c.jobs * (kTileRows / kSlimStep) * step(c.columns));
+                  (plan.sets * p.taps * p.steps_of_tap * (kRows + kColumn * p.columns) +
+                   kTileRows / kSlimStep * (readings_of(c) * kRows + c.jobs * kColumn * c.columns));
   for (const SlimInput& input : plan.inputs) cycles += 0.23 * input.places * input.strips;
-  return cycles + (p.has_matrices ? 0 : 5.6 * p.jobs * plan.sets * p.columns);
+  const bool is_spread = p.result.unit == 1 && banks_apart(p.result.channel_pitch) == 5;
+  return cycles + (p.has_matrices ? 0 : (is_spread ? 4.6 : 6.6) * p.jobs * plan.sets * p.columns);
 }
 
 // A warp starts its copies one by one.

@@ -3,6 +3,7 @@
 #include "ops/dense/slim_copies.cuh"
 #include "ops/dense/slim_correlation.cuh"
 #include "ops/dense/slim_product.cuh"
+#include "ops/dense/slim_skewed.cuh"
 #include "ops/dense/slim_turn.cuh"
 #include "ops/dense/slim_weights.cuh"
 #include "ops/dense/staged_sums.cuh"
@@ -58,7 +59,7 @@ struct Slim {
     }
   }
 
-  // These warps also write the records and masks of tiles to come.
+  // These warps also write the records of tiles to come.
   template <bool kBoxes>
   JAX_OPS_DEVICE void store(int warp, int count) const {
     const SlimProduct& p = plan.product;
@@ -74,16 +75,14 @@ struct Slim {
         if constexpr (!kBoxes)
           store_lines(p.result, tile, buffer, i ? p.before : p.result.signal.data, team);
       }
-      if (plan.correlates && warp == p.result.copiers.first && turn + 1 < count)
-        write_masks(plan, turn + 1);
       if (warp == kSlimMovers - 1) write_records(turn, count);
       device::await_stores();
     }
   }
 
-  template <Reading kReading>
+  template <typename Turner>
   JAX_OPS_DEVICE void turn_tiles(int which, int rank, int count) const {
-    SlimTurner<kReading> turner{plan.inputs[which], rank};
+    Turner turner{plan.inputs[which], rank};
     turner.prepare();
     JAX_OPS_ROLLED
     for (int turn = 0, buffer = 0, parity = 0; turn < count; ++turn) {
@@ -107,12 +106,13 @@ struct Slim {
     if (rank < 0)
       return input.boxes ? fetch<true>(which, warp, count) : fetch<false>(which, warp, count);
     if (input.reading == Reading::kMatrices)
-      return turn_tiles<Reading::kMatrices>(which, rank, count);
+      return turn_tiles<SlimTurner<Reading::kMatrices>>(which, rank, count);
     if (input.reading == Reading::kVectors)
-      return turn_tiles<Reading::kVectors>(which, rank, count);
+      return turn_tiles<SlimTurner<Reading::kVectors>>(which, rank, count);
     if (input.reading == Reading::kElements)
-      return turn_tiles<Reading::kElements>(which, rank, count);
-    turn_tiles<Reading::kWords>(which, rank, count);
+      return turn_tiles<SlimTurner<Reading::kElements>>(which, rank, count);
+    if (input.reading == Reading::kSkewed) return turn_tiles<SlimSkewedTurner>(which, rank, count);
+    turn_tiles<SlimTurner<Reading::kWords>>(which, rank, count);
   }
 
   template <int N, bool kMatrices>

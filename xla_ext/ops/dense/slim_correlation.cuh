@@ -2,32 +2,19 @@
 #pragma once
 
 #include "ops/dense/slim_tile.cuh"
-#include "ops/reduce/team.cuh"
 
 namespace jax_ops::dense {
 
-// A mask has a bit for each of the sixteen windows that lane q of the correlation needs in a row
-// tile, which is set if the window exists. Bits j and 16 + j are those of its j-th word.
-JAX_OPS_DEVICE uint32_t* masks_of(int offset, int turn, int row_tile) {
-  return shared_at<uint32_t>(offset) + (2 * row_tile + (turn & 1)) * 4;
-}
-
-JAX_OPS_DEVICE void write_masks(const SlimPlan& plan, int turn) {
-  const SlimRecord& tile = SlimRecord::of(plan, turn);
-  if (!tile.has_masks) return;
-  const auto keys = Keys::of(plan.own, tile.window, tile.rows_left, plan.inputs[0].signal.length);
-  const int j = own_lane() / 4, q = own_lane() % 4;
+// A bit for each of the sixteen places of dy, out of 64 from `first` on, that meet the lane's words
+// of x. Bits j and 16 + j are those of its j-th word, and are set if the place is no padding.
+JAX_OPS_DEVICE uint32_t mask_of(const Runs& runs, Keys keys, int first) {
+  uint32_t mask = 0;
   JAX_OPS_ROLLED
-  for (int row_tile = 0; row_tile < tile.row_tiles; ++row_tile) {
-    int mask = 0;
-    JAX_OPS_UNROLL
-    for (int i = 0; i < 2; ++i) {
-      const Place place(plan.own, row_tile * kTileRows + 8 * j + 2 * q + i);
-      mask |= keys.has(place.key(plan.own)) << (16 * i + j);
-    }
-    mask = reduce::sum_lanes(mask, 4);
-    if (j == 0) masks_of(plan.correlation.masks_offset, turn, row_tile)[q] = mask;
+  for (int i = 0; i < 16; ++i) {
+    const Place place(runs, first + i / 2 * 8 + own_lane() % 4 * 2 + i % 2);
+    mask |= keys.has(place.key(runs)) << (i % 2 * 16 + i / 2);
   }
+  return mask;
 }
 
 template <typename T, int N>
@@ -43,8 +30,7 @@ struct SlimCorrelationTeam {
   int dy_offset = held(plan.inputs[0].strips_offset + plan.correlation.first_slot * kVectorBytes);
   int slots = held(plan.inputs[0].strip_slots), jobs = held(plan.correlation.jobs);
   int x_bytes = held(plan.inputs[1].strips_bytes), dy_bytes = held(plan.inputs[0].strips_bytes);
-  int masks_offset = held(plan.correlation.masks_offset),
-      summed_strips = held(plan.correlation.summed_strips);
+  int shares = held(plan.correlation.shares), summed_strips = held(plan.correlation.summed_strips);
   uint32_t words[kSteps][1][4] = {};
   int spare_jobs = 0;  // a bit for each in which the warp has no unit
 
@@ -93,48 +79,56 @@ struct SlimCorrelationTeam {
     for (int k = 0; k < kJobs; ++k) {
       const Unit unit = unit_of(job_of(k), own_lane() / 8 % 2);
       spare_jobs |= !unit_of(job_of(k), 0).exists << k;
+      const int shift = c.shifts[job_of(k)];
       rows[k] =
-          device::keep(x.strips_offset +
-                       offset_of(x.strip_slots, unit.set * strips + unit.octet, c.slots[unit.tap]));
-      columns[k] = held(dy_offset + unit.set * (N / kOctet) * slots * kVectorBytes);
+          device::keep(x.strips_offset + offset_of(x.strip_slots, unit.set * strips + unit.octet,
+                                                   c.slots[unit.tap] + shift));
+      columns[k] = held(dy_offset + (unit.set * (N / kOctet) * slots + shift) * kVectorBytes);
     }
+    spare_jobs = held(spare_jobs);
   }
 
-  // Where a window does not exist, dy is zero but x need not be finite, so that is masked.
-  JAX_OPS_DEVICE void read_rows(const char* from, bool whole, int turn, int window) {
+  // Where dy is padding, x must be finite or else masked. Returns whether the words are as read.
+  JAX_OPS_DEVICE bool read_rows(int k, bool is_whole, int turn, int window) {
+    const char* from = shared_at(rows[k] + (turn & 1) * x_bytes);
     JAX_OPS_UNROLL
     for (int i = 0; i < kSteps; ++i)
       device::read_matrices<true>(from + (window + i * kSlimStep) * kVectorBytes, words[i][0]);
-    if (whole) return;
-    const uint32_t mask =
-        masks_of(masks_offset, turn, unsigned(window) / kTileRows)[own_lane() % 4];
+    if (is_whole || JAX_OPS_LIKELY(!device::any_lane(!device::are_finite<T>(words)))) return true;
+    const SlimCorrelation& c = plan.correlation;
+    const uint32_t mask = mask_of(plan.inputs[0].runs, SlimRecord::of(plan, turn).inputs[0].keys,
+                                  c.first_slot + c.shifts[job_of(k)] + window);
     JAX_OPS_UNROLL
     for (int j = 0; j < 2 * kSteps; ++j) {
       const uint32_t kept = (mask >> j & 0x10001) * 0xffff;
       words[j / 2][0][j % 2 * 2] &= kept, words[j / 2][0][j % 2 * 2 + 1] &= kept;
     }
+    return false;
   }
 
-  // Rows of ones make the sums of dy.
+  // Rows of ones make the sums of dy. Without the shuffle, every warp would issue these moves.
   JAX_OPS_DEVICE void fill_ones() {
+    const uint32_t ones = held(device::round_pair<T>(1, 1));
     JAX_OPS_UNROLL
-    for (int i = 0; i < 4 * kSteps; ++i) words[i / 4][0][i % 4] = device::round_pair<T>(1, 1);
+    for (int i = 0; i < 4 * kSteps; ++i) words[i / 4][0][i % 4] = ones;
   }
 
   JAX_OPS_DEVICE void work(int turn) {
     const SlimRecord& tile = SlimRecord::of(plan, turn);
-    const bool whole = tile.has_windows;
+    const bool is_whole = tile.is_whole;
     const int windows = tile.row_tiles * kTileRows;
-    JAX_OPS_UNROLL
-    for (int k = 0; k < kJobs; ++k) {
-      if (job_of(k) >= jobs) break;
-      const char* x = shared_at(rows[k] + (turn & 1) * x_bytes);
-      const char* dy = shared_at(columns[k] + (turn & 1) * dy_bytes);
-      const bool is_spare = spare_jobs >> k & 1;
-      if (is_spare) fill_ones();
-      JAX_OPS_ROLLED
-      for (int window = 0; window < windows; window += kTileRows) {
-        if (!is_spare) read_rows(x, whole, turn, window);
+    JAX_OPS_ROLLED
+    for (int window = 0; window < windows; window += kTileRows) {
+      bool has_rows = false;
+      JAX_OPS_UNROLL
+      for (int k = 0; k < kJobs; ++k) {
+        if (job_of(k) >= jobs) break;
+        if (spare_jobs >> k & 1) {
+          fill_ones();
+        } else if (!has_rows) {
+          has_rows = read_rows(k, is_whole, turn, window) && shares;
+        }
+        const char* dy = shared_at(columns[k] + (turn & 1) * dy_bytes);
         device::start_product<T, N, true>(sums[k], words, dy, slots, window / kSlimStep);
         device::await_products<0>(sums[k]);
       }
@@ -145,12 +139,15 @@ struct SlimCorrelationTeam {
   JAX_OPS_DEVICE void stage_gradients() const {
     const SlimCorrelation& c = plan.correlation;
     float* staged = shared_at<float>(c.staged_offset);
-    const int pitch = c.staged_pitch, first = own_lane() % 4 * 2, outs = plan.sets * c.outs;
+    const SlimInput &dy = plan.inputs[0], &x = plan.inputs[1];
+    const int pitch = c.staged_pitch, outs = plan.sets * c.outs;
+    const int first = channel_at(dy, own_lane() % 4 * 2), apart = channel_at(dy, 1),
+              halfway = channel_at(dy, kOctet);
     JAX_OPS_UNROLL
     for (int i = 0; i < 2 * kJobs; ++i) {
       const int k = i / 2, half = i % 2;
       const Unit unit = unit_of(job_of(k), half);
-      const int channel = unit.octet * kOctet + own_lane() / 4;
+      const int channel = channel_at(x, unit.octet * kOctet + own_lane() / 4);
       const bool is_bias = half == 0 && !unit.exists && warp % 4 == 3 && own_lane() < 4;
       if (job_of(k) >= c.jobs || !(is_bias || (unit.exists && channel < c.channels))) continue;
       const int step = is_bias ? 1 : pitch;
@@ -158,13 +155,14 @@ struct SlimCorrelationTeam {
                   (is_bias ? outs * pitch : channel * c.taps + unit.tap);
       JAX_OPS_UNROLL
       for (int j = 0; j < N / 4; ++j) {
-        const int out = j / 2 * 8 + j % 2;
+        const int out = j / 4 * kSlimStep + j / 2 % 2 * halfway + j % 2 * apart;
         if (first + out < c.outs) to[out * step] = sums[k][0][j / 2 * 4 + 2 * half + j % 2];
       }
     }
     JAX_OPS_UNROLL
     for (int half = 0; half < 2; ++half) {
-      const int out = (4 * kSlimCorrelationTeams - 1 - warp) * 16 + 8 * half + own_lane() / 4;
+      const int out =
+          channel_at(dy, (4 * kSlimCorrelationTeams - 1 - warp) * 16 + 8 * half + own_lane() / 4);
       if (c.summed_strips && first == 0 && out < outs)
         staged[outs * pitch + out] = biases[2 * half];
     }

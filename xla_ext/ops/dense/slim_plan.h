@@ -37,8 +37,9 @@ struct SlimCrew {
   SmallDivider count;
 };
 
-// Those runs as lines of adjacent elements in memory, and their copy in shared memory. Each pitch
-// equals its stride modulo a vector, so both are aligned alike. These count elements.
+// Those runs as lines of adjacent elements in memory, and their copy in shared memory, which is
+// aligned alike. Unless they are read as skewed, that is because each pitch equals its stride
+// modulo a vector. These count elements.
 struct Spans {
   Signal signal;
   int64_t size;  // of the whole array
@@ -46,6 +47,7 @@ struct Spans {
   int channels;  // of the block
   int run_stride, line_stride;
   int run_pitch, line_pitch, position_pitch, channel_pitch;
+  int octet_gap;  // after every eight lines
   int unit;  // a line has so many elements for each position of its run; if 0, it is one position
   SmallDivider lines;  // of a run
   int vectors;         // that a line can touch
@@ -61,9 +63,19 @@ JAX_OPS_INLINE int line_count(const Spans& spans) {
   return spans.runs.count * spans.lines.divisor();
 }
 
-// How turners read spans: as aligned ones with channels first or last, or else element by element
-// or word by word. The first two arrive as boxes, and the others a line at a time.
-enum class Reading { kMatrices, kVectors, kElements, kWords };
+JAX_OPS_INLINE int line_offset(const Spans& spans, int line) {
+  return line * spans.line_pitch + (line >> 3) * spans.octet_gap;
+}
+
+// How turners read spans: as aligned ones with channels first or last, or else element by element,
+// word by word, or as matrices of skewed lines. The first two arrive as boxes, and the others a
+// line at a time.
+enum class Reading { kMatrices, kVectors, kElements, kWords, kSkewed };
+
+// The strips of skewed lines have each sixteen channels in the order 0, 8, 1, 9 and so on.
+JAX_OPS_INLINE constexpr int interleaved(int index) {
+  return (index & -kSlimStep) | (index & 14) >> 1 | (index & 1) << 3;
+}
 
 // The same runs as the tensor cores read them. With a stride, each phase has slots of its own.
 struct SlimInput : Spans {
@@ -79,7 +91,12 @@ struct SlimInput : Spans {
   SlimCrew turners;
   int whole_pairs;  // a short one may follow
   int table_offset, keys_offset;
+  int inverse_pitch;  // modulo 64, if the lanes take the places out of order
 };
+
+JAX_OPS_INLINE int channel_at(const SlimInput& input, int index) {
+  return input.reading == Reading::kSkewed ? interleaved(index) : index;
+}
 
 // A job is one phase of kTileRows windows, set by set. The weights are strips, with a slot
 // for each column and one to spare, in the order of the sets and then of the steps.
@@ -102,12 +119,13 @@ struct SlimProduct {
   SmallDivider inner, outer;  // pairs of channels and columns, in their order there
 };
 
-// A job is eight units, each a strip of x at one tap, by the outs of one set.
+// A job is eight units, each a strip of x at one tap, by the outs of one set. If a team's jobs
+// `share` x, it reads x once for all of them, and each takes dy at windows of its own.
 struct SlimCorrelation {
   int jobs;
   SmallDivider jobs_of_set;
   int first_slot;  // of the tile's own windows in dy
-  int masks_offset;
+  bool shares;
   // A warp that has no unit in a set's last job sums dy there. Failing that, so many strips of dy
   // are summed apart.
   int summed_strips;
@@ -115,6 +133,7 @@ struct SlimCorrelation {
   int columns, channels, outs, taps, units;
   SmallDivider octets;
   uint16_t slots[kSlimTaps];  // where each tap's windows begin in a strip of x
+  int16_t shifts[kSlimCorrelationTeams * slim_jobs(kSlimStep)];  // of each job's windows
   // In the end the sums take the inputs' place, with a line for each out, and then dbias.
   int staged_offset, staged_pitch;
 };

@@ -51,8 +51,7 @@ struct alignas(16) SlimRecord {
   int window, rows_left, row;
   int row_tiles;  // that begin before the row's end
   int64_t result;
-  bool has_windows;  // whether all of them exist
-  bool has_masks;    // of its own; tiles of whole rows share theirs, but for the last
+  bool is_whole;  // the first input has no padding
   Input inputs[2];
 
   static JAX_OPS_DEVICE SlimRecord& of(const SlimPlan& plan, int turn) {
@@ -71,18 +70,20 @@ struct alignas(16) SlimRecord {
                                  position_of(spans.runs, window));
     };
     const auto input = [&](const SlimInput& input) {
+      // Places that are out of order spread over two chunks.
+      const int unneeded = most(idle * input.row_tile_chunks - (input.inverse_pitch != 0), 0);
       return Input{origin(input), Keys::of(input.runs, window, rows_left, input.signal.length),
-                   (turn < 2 ? input.chunks : input.live_chunks) - idle * input.row_tile_chunks};
+                   (turn < 2 ? input.chunks : input.live_chunks) - unneeded};
     };
-    const int end = position_of(plan.own, window, plan.own.count - 1) + plan.own.length;
-    const bool has_windows = !plan.own.row_step && end <= int(plan.inputs[0].signal.length);
+    const Runs& runs = plan.inputs[0].runs;
+    const int end = position_of(runs, window, runs.count - 1) + runs.length;
     of(plan, turn) = {window,
                       rows_left,
                       row,
                       plan.windows / kTileRows - idle,
                       origin(plan.product.result),
-                      has_windows,
-                      plan.own.row_step ? turn < 2 || rows_left < plan.rows : !has_windows,
+                      !runs.row_step && position_of(runs, window) >= 0 &&
+                          end <= int(plan.inputs[0].signal.length),
                       {input(plan.inputs[0]), input(plan.inputs[1])}};
   }
 };
@@ -115,7 +116,8 @@ struct Line {
     const auto [quotient, remainder] = spans.lines.divide(line);
     run = quotient, index = remainder;
     start = skew + run * spans.run_stride + index * spans.line_stride;
-    staged = skew + run * spans.run_pitch + index * spans.line_pitch;
+    staged = run * spans.run_pitch + line_offset(spans, index);
+    staged += (start - staged) & (kOctet - 1);
   }
 };
 

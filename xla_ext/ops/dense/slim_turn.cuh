@@ -11,15 +11,24 @@ struct alignas(4) Turn {
   uint16_t from, to;  // an element of the spans, and a vector of the strips
 };
 
+// With an odd pitch, 64 places begin at each half of a word in each bank. A chunk takes a place
+// from every bank, in such a way that the slots of eight adjacent lanes lie in different banks too.
+JAX_OPS_DEVICE int place_of_lane(const SlimInput& input, int i) {
+  if (!input.inverse_pitch || (i | 63) >= input.places) return i;
+  const int element = i % kWarp * 2 + ((i / 4 ^ i / kWarp) & 1);
+  return (i & -64) | (element * input.inverse_pitch & 63);
+}
+
 // Matrices need no keys, since their boxes bring the zeros.
 JAX_OPS_DEVICE void write_turns(const SlimInput& input, Team team) {
+  if (input.reading == Reading::kSkewed) return;
   const bool matrices = input.reading == Reading::kMatrices;
   const Runs& runs = input.runs;
   JAX_OPS_ROLLED
   for (int i = team.lane; i < input.chunks * kWarp; i += team.size) {
     // A warp's matrices are two vectors of positions in each of two strips.
-    const int index = matrices ? i / kWarp * 16 + i % 16 : i, strip = matrices ? i / 16 % 2 : 0,
-              line = matrices ? i % 8 : 0;
+    const int index = matrices ? i / kWarp * 16 + i % 16 : place_of_lane(input, i),
+              strip = matrices ? i / 16 % 2 : 0, line = matrices ? i % 8 : 0;
     const Place place(runs, index);
     // A place that is not staged reads a neighbour, which costs no further pass over the banks.
     const int from = least(place.run, runs.count - 1) * input.run_pitch +
@@ -85,14 +94,14 @@ struct SlimTurner {
       words[i] = device::pick_bytes(elements[2 * i], elements[2 * i + 1], inside ? 0x5410 : 0x7632);
   }
 
-  // Adjacent ones, which begin in the middle of a word if `odd`.
+  // Adjacent ones, which begin `odd` elements, up to two, after a word does.
   static JAX_OPS_DEVICE void read_words(const char* from, int odd, Words& words) {
     uint32_t aligned[kOctet + 1];
     JAX_OPS_UNROLL
     for (int i = 0; i <= kOctet; ++i) device::read_shared<4>(from - 2 * odd + 4 * i, aligned + i);
     JAX_OPS_UNROLL
     for (int i = 0; i < kOctet; ++i)
-      words[i] = device::funnel_right(aligned[i], aligned[i + 1], 16 * odd);
+      words[i] = device::pick_bytes(aligned[i], aligned[i + 1], 0x3210 + 0x2222 * odd);
   }
 
   // A place's channels in one pair of strips.
@@ -147,7 +156,7 @@ struct SlimTurner {
         JAX_OPS_UNROLL
         for (int i = 0; i < kAbreast; ++i) {
           if (i == 0 || pair + i < end)
-            read(from + i * step_bytes, (skew + task.from) & 1, inside, pair == whole_pairs,
+            read(from + i * step_bytes, (skew & 1) + (task.from & 1), inside, pair == whole_pairs,
                  words[i]);
         }
         JAX_OPS_UNROLL
