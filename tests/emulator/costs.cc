@@ -67,7 +67,7 @@ double cycles_of(const GatherPlan& plan) { return steered(plan); }
 
 double cycles_of(const SlimPlan& plan) {
   return drawn(plan, {plan.windows, plan.depth, plan.sets, plan.own.period.divisor(), plan.rows,
-                      plan.correlation.shares, plan.product.result.line_pitch});
+                      plan.correlation.shares});
 }
 
 double cycles_of(const RelayPlan& plan) { return drawn(plan, {plan.columns, plan.stage_taps}); }

@@ -16,8 +16,8 @@ constexpr int64_t kLongestReach = 1024;
 // Keeps a place's key, a multiple of the dilation, well within 32 bits.
 constexpr int64_t kLongestDilation = 1 << 17;
 constexpr int kMostChannels = 256;
-// The result's lines have the best of so many pitches, unless a longer tile is the better use of
-// shared memory.
+// The result's lines have the best of so many pitches. With a correlation they have the shortest,
+// since a longer tile is the better use of shared memory.
 constexpr int kResultPitches = 4;
 // A line takes so many more instructions to store than to fetch.
 constexpr double kStoringShare = 1.3;
@@ -28,7 +28,6 @@ enum Task { kForward, kTransposed, kBackward };
 struct Layer : Product {
   Task task;
   bool shares = false;  // as in SlimCorrelation
-  int pitches = kResultPitches;
 
   int64_t summed() const { return task == kForward ? channels : outs; }
   int64_t made() const { return task == kForward ? outs : channels; }
@@ -113,16 +112,13 @@ std::vector<Cut> cuts_of(const Layer& l, int windows) {
 void plan_inputs(SlimPlan& plan, const Layer& l, const Cut& cut) {
   const int reach = (l.taps - 1) * cut.dilation, lead = l.lead(reach, cut.pad);
   if (l.task != kTransposed) {
-    // Another strip would be more work for the correlation.
-    const bool may_interleave =
-        l.task == kForward || l.octets() % 2 == 0 || interleaved(l.octets() * kOctet) >= l.channels;
     plan.inputs[l.task == kBackward] =
         input_of(l.x, cut, l.stride, cut.pad, (cut.windows - 1) * l.stride + reach + 1,
-                 plan.sets * l.channels, l.sets * l.channels, may_interleave);
+                 plan.sets * l.channels, l.sets * l.channels);
   }
   if (l.task != kForward) {
     plan.inputs[0] = input_of(l.y, cut, 1, lead, lead + cut.windows + l.trail(cut.pad),
-                              plan.sets * l.outs, l.sets * l.outs, true);
+                              plan.sets * l.outs, l.sets * l.outs);
   }
 }
 
@@ -147,7 +143,7 @@ void plan_result(SlimProduct& p, const Layer& l, const Cut& cut, int sets) {
   const int places = cut.windows * p.phases;
   Spans& spans = p.result;
   spans = spans_of(signal, cut.runs_of(signal.length, p.phases, 0, places), sets * p.outs,
-                   l.sets * p.outs, l.pitches);
+                   l.sets * p.outs, l.task == kBackward ? 1 : kResultPitches);
   p.results = 1 + (l.before != nullptr);
   if (!has_boxes(signal, cut, spans.channels)) return;
   const bool last = signal.channels_last();
@@ -233,8 +229,7 @@ void plan_memory(SlimPlan& plan) {
   p.places_offset = take(p.jobs * kTeamThreads * sizeof(uint32_t));
   c.staged_offset = bytes, c.staged_pitch = odd_pitch(c.channels * c.taps, 4);
   for (SlimInput& input : plan.inputs) {
-    const int table_bytes =
-        (input.reading != Reading::kSkewed) * input.chunks * kWarp * sizeof(int);
+    const int table_bytes = input.chunks * kWarp * sizeof(int);
     input.table_offset = take(table_bytes);
     input.keys_offset = take((input.reading != Reading::kMatrices) * table_bytes);
     input.offset = take(plan.depth * input.bytes),
@@ -297,13 +292,10 @@ void improve(std::optional<SlimPlan>& best, const Layer& l, int64_t max_parts, i
 
 std::optional<SlimPlan> fastest(const Product& p, Task task, int64_t max_parts, int shared_bytes) {
   std::optional<SlimPlan> best;
-  for (const bool shares : {false, true}) {
-    Layer l{p, task, shares};
-    if (shares && !l.can_share()) break;
-    improve(best, l, max_parts, shared_bytes);
-    l.pitches = 1;
-    if (!p.x.channels_last() && task == kBackward) improve(best, l, max_parts, shared_bytes);
-  }
+  Layer l{p, task};
+  improve(best, l, max_parts, shared_bytes);
+  l.shares = l.can_share();
+  if (l.shares) improve(best, l, max_parts, shared_bytes);
   return best;
 }
 

@@ -3,7 +3,7 @@
 #include <array>
 #include <cmath>
 
-#include "ops/dense/slim_sizing.h"
+#include "ops/dense/slim_plan.h"
 
 namespace jax_ops::dense {
 namespace {
@@ -38,8 +38,7 @@ double shared_memory(const SlimPlan& plan, double used) {
                   (plan.sets * p.taps * p.steps_of_tap * (kRows + kColumn * p.columns) +
                    kTileRows / kSlimStep * (readings_of(c) * kRows + c.jobs * kColumn * c.columns));
   for (const SlimInput& input : plan.inputs) cycles += 0.23 * input.places * input.strips;
-  const bool is_spread = p.result.unit == 1 && banks_apart(p.result.channel_pitch) == 5;
-  return cycles + (p.has_matrices ? 0 : (is_spread ? 4.6 : 6.6) * p.jobs * plan.sets * p.columns);
+  return cycles + (p.has_matrices ? 0 : 5.6 * p.jobs * plan.sets * p.columns);
 }
 
 // A warp starts its copies one by one.

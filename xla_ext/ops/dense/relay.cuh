@@ -22,9 +22,6 @@ struct Relay {
 
   static JAX_OPS_DEVICE void sync_workers() { device::sync_some<kRelayTeams + 1, kWorkers>(); }
 
-  // The sums take the place of all else between two of these.
-  static JAX_OPS_DEVICE void sync_all() { device::sync_some<kRelayTeams + 2, kThreads>(); }
-
   JAX_OPS_DEVICE void fetch(const RelayBlock& block) const {
     const Product& p = plan.product;
     RelayRing ring(plan, 0);
@@ -61,7 +58,6 @@ struct Relay {
       if (team == kRelayTeams) {
         device::give_registers<kFetcherRegisters>();
         if (me == kWorkers) fetch(block);
-        if (plan.correlates) sync_all(), sync_all();
         return;
       }
       device::take_registers<kWorkerRegisters>();
@@ -72,14 +68,14 @@ struct Relay {
       if (const int rank = team - (kRelayTeams - plan.teams); rank >= 0) {
         ProductTeam{plan, block, rank}.work();
         if (!plan.correlates) return;
-        sync_all();
+        sync_workers();
       } else {
         CorrelationTeam correlation{plan, block, input_map, team};
         correlation.work();
-        sync_all();
-        correlation.stage_gradients();
+        sync_workers();
+        correlation.stage_gradients();  // in the place of all else
       }
-      sync_all();
+      sync_workers();
       finish(block);
     }
   }

@@ -115,6 +115,7 @@ struct ResidentProduct {
   JAX_OPS_DEVICE void operator()() const {
     const Corner first = locate(device::block_index());
     if (!plan.has_pieces && device::thread_index() == 0) arrivals().prepare();
+    device::sync_block();  // or racecheck takes `prepare` for the work of the whole warp
     fill(device::block_index());
     load_parameters(first.set);
     Me me(plan);

@@ -3,7 +3,6 @@
 #include "ops/dense/slim_copies.cuh"
 #include "ops/dense/slim_correlation.cuh"
 #include "ops/dense/slim_product.cuh"
-#include "ops/dense/slim_skewed.cuh"
 #include "ops/dense/slim_turn.cuh"
 #include "ops/dense/slim_weights.cuh"
 #include "ops/dense/staged_sums.cuh"
@@ -80,9 +79,9 @@ struct Slim {
     }
   }
 
-  template <typename Turner>
+  template <Reading kReading>
   JAX_OPS_DEVICE void turn_tiles(int which, int rank, int count) const {
-    Turner turner{plan.inputs[which], rank};
+    SlimTurner<kReading> turner{plan.inputs[which], rank};
     turner.prepare();
     JAX_OPS_ROLLED
     for (int turn = 0, buffer = 0, parity = 0; turn < count; ++turn) {
@@ -106,13 +105,12 @@ struct Slim {
     if (rank < 0)
       return input.boxes ? fetch<true>(which, warp, count) : fetch<false>(which, warp, count);
     if (input.reading == Reading::kMatrices)
-      return turn_tiles<SlimTurner<Reading::kMatrices>>(which, rank, count);
+      return turn_tiles<Reading::kMatrices>(which, rank, count);
     if (input.reading == Reading::kVectors)
-      return turn_tiles<SlimTurner<Reading::kVectors>>(which, rank, count);
+      return turn_tiles<Reading::kVectors>(which, rank, count);
     if (input.reading == Reading::kElements)
-      return turn_tiles<SlimTurner<Reading::kElements>>(which, rank, count);
-    if (input.reading == Reading::kSkewed) return turn_tiles<SlimSkewedTurner>(which, rank, count);
-    turn_tiles<SlimTurner<Reading::kWords>>(which, rank, count);
+      return turn_tiles<Reading::kElements>(which, rank, count);
+    turn_tiles<Reading::kWords>(which, rank, count);
   }
 
   template <int N, bool kMatrices>
@@ -128,14 +126,14 @@ struct Slim {
     sync();
   }
 
-  template <int N>
+  template <int N, bool kShares>
   JAX_OPS_DEVICE void correlate(int warp, int count) const {
     SlimCorrelationTeam<T, N> team{plan, warp};
     team.prepare();
     JAX_OPS_ROLLED
     for (int turn = 0; turn < count; ++turn) {
       sync();
-      team.work(turn);
+      team.template work<kShares>(turn);
     }
     sync();
     team.stage_gradients();
@@ -198,8 +196,10 @@ struct Slim {
         finish();
       } else {
         device::take_registers<kCorrelationRegisters>();
-        visit_columns(plan.correlation.columns,
-                      [&]<typename N>(N) { correlate<N::value>(warp - first, count); });
+        visit_columns(plan.correlation.columns, [&]<typename N>(N) {
+          plan.correlation.shares ? correlate<N::value, true>(warp - first, count)
+                                  : correlate<N::value, false>(warp - first, count);
+        });
         finish();
       }
     }

@@ -30,7 +30,7 @@ struct SlimCorrelationTeam {
   int dy_offset = held(plan.inputs[0].strips_offset + plan.correlation.first_slot * kVectorBytes);
   int slots = held(plan.inputs[0].strip_slots), jobs = held(plan.correlation.jobs);
   int x_bytes = held(plan.inputs[1].strips_bytes), dy_bytes = held(plan.inputs[0].strips_bytes);
-  int shares = held(plan.correlation.shares), summed_strips = held(plan.correlation.summed_strips);
+  int summed_strips = held(plan.correlation.summed_strips);
   uint32_t words[kSteps][1][4] = {};
   int spare_jobs = 0;  // a bit for each in which the warp has no unit
 
@@ -113,41 +113,63 @@ struct SlimCorrelationTeam {
     for (int i = 0; i < 4 * kSteps; ++i) words[i / 4][0][i % 4] = ones;
   }
 
-  JAX_OPS_DEVICE void work(int turn) {
-    const SlimRecord& tile = SlimRecord::of(plan, turn);
-    const bool is_whole = tile.is_whole;
-    const int windows = tile.row_tiles * kTileRows;
-    JAX_OPS_ROLLED
-    for (int window = 0; window < windows; window += kTileRows) {
-      bool has_rows = false;
-      JAX_OPS_UNROLL
-      for (int k = 0; k < kJobs; ++k) {
-        if (job_of(k) >= jobs) break;
-        if (spare_jobs >> k & 1) {
-          fill_ones();
-        } else if (!has_rows) {
-          has_rows = read_rows(k, is_whole, turn, window) && shares;
-        }
-        const char* dy = shared_at(columns[k] + (turn & 1) * dy_bytes);
-        device::start_product<T, N, true>(sums[k], words, dy, slots, window / kSlimStep);
-        device::await_products<0>(sums[k]);
+  JAX_OPS_DEVICE void multiply(int k, int turn, int window) {
+    const char* dy = shared_at(columns[k] + (turn & 1) * dy_bytes);
+    device::start_product<T, N, true>(sums[k], words, dy, slots, window / kSlimStep);
+    device::await_products<0>(sums[k]);
+  }
+
+  JAX_OPS_DEVICE void work_apart(bool is_whole, int turn, int windows) {
+    JAX_OPS_UNROLL
+    for (int k = 0; k < kJobs; ++k) {
+      if (job_of(k) >= jobs) break;
+      const bool is_spare = spare_jobs >> k & 1;
+      if (is_spare) fill_ones();
+      JAX_OPS_ROLLED
+      for (int window = 0; window < windows; window += kTileRows) {
+        if (!is_spare) read_rows(k, is_whole, turn, window);
+        multiply(k, turn, window);
       }
     }
+  }
+
+  // Only the last job can lack units, and it is no team's first.
+  JAX_OPS_DEVICE void work_together(bool is_whole, int turn, int windows) {
+    JAX_OPS_ROLLED
+    for (int window = 0; window < windows; window += kTileRows) {
+      bool has_rows = read_rows(0, is_whole, turn, window);
+      multiply(0, turn, window);
+      JAX_OPS_UNROLL
+      for (int k = 1; k < kJobs; ++k) {
+        if (job_of(k) >= jobs) break;
+        const bool is_spare = spare_jobs >> k & 1;
+        if (!JAX_OPS_LIKELY(has_rows && !is_spare)) {
+          if (is_spare) fill_ones();
+          if (!is_spare) has_rows = read_rows(k, is_whole, turn, window);
+        }
+        multiply(k, turn, window);
+      }
+    }
+  }
+
+  template <bool kShares>
+  JAX_OPS_DEVICE void work(int turn) {
+    const SlimRecord& tile = SlimRecord::of(plan, turn);
+    const int windows = tile.row_tiles * kTileRows;
+    kShares ? work_together(tile.is_whole, turn, windows)
+            : work_apart(tile.is_whole, turn, windows);
     add_dy(turn, windows);
   }
 
   JAX_OPS_DEVICE void stage_gradients() const {
     const SlimCorrelation& c = plan.correlation;
     float* staged = shared_at<float>(c.staged_offset);
-    const SlimInput &dy = plan.inputs[0], &x = plan.inputs[1];
-    const int pitch = c.staged_pitch, outs = plan.sets * c.outs;
-    const int first = channel_at(dy, own_lane() % 4 * 2), apart = channel_at(dy, 1),
-              halfway = channel_at(dy, kOctet);
+    const int pitch = c.staged_pitch, first = own_lane() % 4 * 2, outs = plan.sets * c.outs;
     JAX_OPS_UNROLL
     for (int i = 0; i < 2 * kJobs; ++i) {
       const int k = i / 2, half = i % 2;
       const Unit unit = unit_of(job_of(k), half);
-      const int channel = channel_at(x, unit.octet * kOctet + own_lane() / 4);
+      const int channel = unit.octet * kOctet + own_lane() / 4;
       const bool is_bias = half == 0 && !unit.exists && warp % 4 == 3 && own_lane() < 4;
       if (job_of(k) >= c.jobs || !(is_bias || (unit.exists && channel < c.channels))) continue;
       const int step = is_bias ? 1 : pitch;
@@ -155,14 +177,13 @@ struct SlimCorrelationTeam {
                   (is_bias ? outs * pitch : channel * c.taps + unit.tap);
       JAX_OPS_UNROLL
       for (int j = 0; j < N / 4; ++j) {
-        const int out = j / 4 * kSlimStep + j / 2 % 2 * halfway + j % 2 * apart;
+        const int out = j / 2 * 8 + j % 2;
         if (first + out < c.outs) to[out * step] = sums[k][0][j / 2 * 4 + 2 * half + j % 2];
       }
     }
     JAX_OPS_UNROLL
     for (int half = 0; half < 2; ++half) {
-      const int out =
-          channel_at(dy, (4 * kSlimCorrelationTeams - 1 - warp) * 16 + 8 * half + own_lane() / 4);
+      const int out = (4 * kSlimCorrelationTeams - 1 - warp) * 16 + 8 * half + own_lane() / 4;
       if (c.summed_strips && first == 0 && out < outs)
         staged[outs * pitch + out] = biases[2 * half];
     }

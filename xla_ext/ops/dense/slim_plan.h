@@ -37,9 +37,8 @@ struct SlimCrew {
   SmallDivider count;
 };
 
-// Those runs as lines of adjacent elements in memory, and their copy in shared memory, which is
-// aligned alike. Unless they are read as skewed, that is because each pitch equals its stride
-// modulo a vector. These count elements.
+// Those runs as lines of adjacent elements in memory, and their copy in shared memory. Each pitch
+// equals its stride modulo a vector, so both are aligned alike. These count elements.
 struct Spans {
   Signal signal;
   int64_t size;  // of the whole array
@@ -47,7 +46,6 @@ struct Spans {
   int channels;  // of the block
   int run_stride, line_stride;
   int run_pitch, line_pitch, position_pitch, channel_pitch;
-  int octet_gap;  // after every eight lines
   int unit;  // a line has so many elements for each position of its run; if 0, it is one position
   SmallDivider lines;  // of a run
   int vectors;         // that a line can touch
@@ -63,19 +61,9 @@ JAX_OPS_INLINE int line_count(const Spans& spans) {
   return spans.runs.count * spans.lines.divisor();
 }
 
-JAX_OPS_INLINE int line_offset(const Spans& spans, int line) {
-  return line * spans.line_pitch + (line >> 3) * spans.octet_gap;
-}
-
-// How turners read spans: as aligned ones with channels first or last, or else element by element,
-// word by word, or as matrices of skewed lines. The first two arrive as boxes, and the others a
-// line at a time.
-enum class Reading { kMatrices, kVectors, kElements, kWords, kSkewed };
-
-// The strips of skewed lines have each sixteen channels in the order 0, 8, 1, 9 and so on.
-JAX_OPS_INLINE constexpr int interleaved(int index) {
-  return (index & -kSlimStep) | (index & 14) >> 1 | (index & 1) << 3;
-}
+// How turners read spans: as aligned ones with channels first or last, or else element by element
+// or word by word. The first two arrive as boxes, and the others a line at a time.
+enum class Reading { kMatrices, kVectors, kElements, kWords };
 
 // The same runs as the tensor cores read them. With a stride, each phase has slots of its own.
 struct SlimInput : Spans {
@@ -93,10 +81,6 @@ struct SlimInput : Spans {
   int table_offset, keys_offset;
   int inverse_pitch;  // modulo 64, if the lanes take the places out of order
 };
-
-JAX_OPS_INLINE int channel_at(const SlimInput& input, int index) {
-  return input.reading == Reading::kSkewed ? interleaved(index) : index;
-}
 
 // A job is one phase of kTileRows windows, set by set. The weights are strips, with a slot
 // for each column and one to spare, in the order of the sets and then of the steps.

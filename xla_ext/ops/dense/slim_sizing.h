@@ -28,19 +28,18 @@ inline int64_t pitch_like(int64_t elements, int64_t stride) {
   return elements + ((stride - elements) & (kOctet - 1));
 }
 
-// How many banks apart four lines begin, if each is two after the last. Eight elements need five.
-inline int banks_apart(int pitch) {
-  int nearest = kWarp;
-  for (int lines = 1; lines < 4; ++lines)
-    nearest = least(nearest, least(lines * pitch % kWarp, kWarp - lines * pitch % kWarp));
-  return least(nearest, 5);
-}
-
-// Of `choices` pitches a vector apart, from `shortest` on, the one that spreads such lines best.
+// Of `choices` such pitches from `shortest` on, the one that puts four lines' words farthest apart
+// in the banks, where each line is two after the last.
 inline int spread_pitch(int shortest, int choices) {
+  const auto apart = [](int pitch) {
+    int nearest = kWarp;
+    for (int lines = 1; lines < 4; ++lines)
+      nearest = least(nearest, least(lines * pitch % kWarp, kWarp - lines * pitch % kWarp));
+    return least(nearest, 5);
+  };
   int best = shortest;
   for (int pitch = shortest; pitch < shortest + choices * kOctet; pitch += kOctet) {
-    if (banks_apart(pitch) > banks_apart(best)) best = pitch;
+    if (apart(pitch) > apart(best)) best = pitch;
   }
   return best;
 }
@@ -110,13 +109,6 @@ inline void box_channels(Spans& spans, int channels, int positions) {
   spans.bytes = 2 * spans.runs.count * spans.run_pitch;
 }
 
-// Puts the lines of a matrix, 0 to 3 and 8 to 11, in different banks. A matrix may reach past them.
-inline void skew_lines(Spans& spans) {
-  const int vectors = spans.vectors + (spans.vectors % 4 == 0);
-  spans.line_pitch = vectors * kOctet, spans.octet_gap = (vectors % 2 ? 4 : 1) * kOctet;
-  spans.bytes = 2 * (line_offset(spans, spans.channels - 1) + spans.line_pitch + 2 * kOctet);
-}
-
 inline void plan_turning(SlimInput& input) {
   const int chunk = input.reading == Reading::kMatrices ? kSlimStep : kWarp;
   input.chunks = ceil_div(input.places, chunk);
@@ -128,10 +120,7 @@ inline void plan_turning(SlimInput& input) {
 
 // About how many instructions a tile takes from a crew.
 inline double turning_work(const SlimInput& input) {
-  const int each = input.reading == Reading::kMatrices ? 14
-                   : input.boxes                       ? 24
-                   : input.reading == Reading::kSkewed ? 30
-                                                       : 55;
+  const int each = input.reading == Reading::kMatrices ? 14 : input.boxes ? 24 : 55;
   return each * input.live_chunks * input.pairs.divisor();
 }
 
@@ -139,27 +128,24 @@ inline double copying_work(const Spans& spans) {
   return spans.boxes ? 15 * spans.runs.count * spans.boxes : 12 * line_count(spans);
 }
 
-// Has at least `places`, from `lead` before the tile's first window on. `may_interleave` its
-// channels.
+// Has at least `places`, from `lead` before the tile's first window on.
 inline SlimInput input_of(const Signal& signal, const Cut& cut, int scale, int lead, int places,
-                          int channels, int64_t all, bool may_interleave) {
+                          int channels, int64_t all) {
   const bool last = signal.channels_last(), boxed = has_boxes(signal, cut, channels);
-  const bool matrices = boxed && !last, is_plain = cut.kind == Cut::kPiece && scale == 1;
+  const bool matrices = boxed && !last;
   const int early = matrices ? -lead & (kOctet - 1) : 0;
   if (matrices) places = round_up(early + places, kSlimStep);
   SlimInput input{
       spans_of(signal, cut.runs_of(signal.length, scale, lead + early, places), channels, all, 1)};
   input.lead = lead + early, input.places = places;
   input.strips = round_up(channels, kSlimStep) / kOctet;
-  input.reading = matrices                     ? Reading::kMatrices
-                  : boxed                      ? Reading::kVectors
-                  : input.channel_pitch == 1   ? Reading::kWords
-                  : is_plain && may_interleave ? Reading::kSkewed
-                                               : Reading::kElements;
-  if (input.reading == Reading::kSkewed) skew_lines(input);
+  input.reading = matrices                   ? Reading::kMatrices
+                  : boxed                    ? Reading::kVectors
+                  : input.channel_pitch == 1 ? Reading::kWords
+                                             : Reading::kElements;
   // An odd number is its own inverse modulo 8, and Newton's step doubles the bits.
   if (const int pitch = input.position_pitch % 64;
-      is_plain && input.reading == Reading::kWords && pitch % 2)
+      cut.kind == Cut::kPiece && scale == 1 && input.reading == Reading::kWords && pitch % 2)
     input.inverse_pitch = pitch * (2 - pitch * pitch) & 63;
   // An odd pitch spreads the lines over the banks, but is too much to add to short ones.
   const int length = input.runs.length;

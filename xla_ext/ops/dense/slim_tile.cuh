@@ -116,8 +116,7 @@ struct Line {
     const auto [quotient, remainder] = spans.lines.divide(line);
     run = quotient, index = remainder;
     start = skew + run * spans.run_stride + index * spans.line_stride;
-    staged = run * spans.run_pitch + line_offset(spans, index);
-    staged += (start - staged) & (kOctet - 1);
+    staged = skew + run * spans.run_pitch + index * spans.line_pitch;
   }
 };
 

@@ -21,7 +21,6 @@ JAX_OPS_DEVICE int place_of_lane(const SlimInput& input, int i) {
 
 // Matrices need no keys, since their boxes bring the zeros.
 JAX_OPS_DEVICE void write_turns(const SlimInput& input, Team team) {
-  if (input.reading == Reading::kSkewed) return;
   const bool matrices = input.reading == Reading::kMatrices;
   const Runs& runs = input.runs;
   JAX_OPS_ROLLED

@@ -14,17 +14,15 @@ JAX_OPS_DEVICE void stage_weights(const SlimPlan& plan, int64_t origin, Team tea
   const W* weights = static_cast<const W*>(p.weight.data) + origin;
   if (team.lane * kLine < plan.sets * p.set_stride) device::prefetch(weights + team.lane * kLine);
   const int slots = p.columns + 1;
-  const int apart = channel_at(plan.inputs[0], 1);
   const bool outs_inner = p.out_stride < p.channel_stride;
   JAX_OPS_ROLLED
   for (int i = team.lane; i < plan.sets * p.columns * p.steps_of_tap * kOctet; i += team.size) {
     const auto [lines_before, inner] = p.inner.divide(i);
     const auto [set, outer] = p.outer.divide(lines_before);
     const int out = outs_inner ? inner : outer, pair = outs_inner ? outer : inner;
-    const int channel = channel_at(plan.inputs[0], 2 * pair),
-              channels = out < p.outs ? p.channels - channel : 0;
+    const int channels = out < p.outs ? p.channels - 2 * pair : 0;
     const W* from =
-        weights + (set * p.set_stride + out * p.out_stride + channel * p.channel_stride);
+        weights + (set * p.set_stride + out * p.out_stride + 2 * pair * p.channel_stride);
     T* to = shared_at<T>(p.weights_offset + set * p.set_bytes) + (pair / 4 * slots + out) * kOctet +
             pair % 4 * 2;
     JAX_OPS_ROLLED
@@ -32,8 +30,8 @@ JAX_OPS_DEVICE void stage_weights(const SlimPlan& plan, int64_t origin, Team tea
       Pack<W, 1> values[kBatch][2] = {};
       JAX_OPS_UNROLL
       for (int j = 0; j < 2 * kBatch; ++j)
-        values[j / 2][j % 2].load_if(j % 2 * apart < channels && tap + j / 2 < p.taps,
-                                     from + j % 2 * apart * p.channel_stride + j / 2);
+        values[j / 2][j % 2].load_if(j % 2 < channels && tap + j / 2 < p.taps,
+                                     from + j % 2 * p.channel_stride + j / 2);
       JAX_OPS_UNROLL
       for (int j = 0; j < kBatch; ++j) {
         const float both[] = {values[j][0][0], values[j][1][0]};
