@@ -154,12 +154,10 @@ JAX_OPS_DEVICE void await_products(float (&sums)[kTiles][kSums]) {
   }
 }
 
-// Barrier kIndex, below 15, for whole warps that may reach it at different places in the code, as
-// they may not with `sync_block`. After one whose number is in a register, racecheck 2025.3.1
-// reports hazards across other barriers, even across a __syncthreads.
-template <int kIndex, int kThreads>
-JAX_OPS_DEVICE void sync_some() {
-  JAX_OPS_HOPPER("barrier.sync %0, %1;" ::"n"(kIndex + 1), "n"(kThreads));
+// Barrier `index`, below 15, for whole warps that may reach it at different places in the code, as
+// they may not with `sync_block`.
+JAX_OPS_DEVICE void sync_some(int index, int threads) {
+  JAX_OPS_HOPPER("barrier.sync %0, %1;" ::"r"(index + 1), "r"(threads));
 }
 
 // A barrier for every thread of the grid's cluster.

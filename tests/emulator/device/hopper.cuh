@@ -88,10 +88,7 @@ void await_products(Sums&) {
   emulator::open_products() = std::min(emulator::open_products(), kPending);
 }
 
-template <int kIndex, int kThreads>
-void sync_some() {
-  emulator::named_barrier(kIndex, kThreads);
-}
+inline void sync_some(int index, int threads) { emulator::named_barrier(index, threads); }
 
 inline void sync_cluster() { emulator::cluster_barrier(); }
 

@@ -187,11 +187,11 @@ bool plan_correlation(SlimPlan& plan, const Layer& l, const Cut& cut) {
   c.first_slot = slot_of(plan.inputs[0], 0);
   for (int tap = 0; tap < l.taps; ++tap)
     c.slots[tap] = slot_of(plan.inputs[1], tap * cut.dilation - cut.pad);
-  c.shares = l.shares;
+  c.shares = l.shares, c.lag = l.lag(), c.advance = l.shift(0);
   for (int job = 0; job < least<int>(l.jobs(), std::size(c.shifts)); ++job)
     c.shifts[job] = l.shift(job);
   // Each warp sums sixteen outs of dy.
-  return c.jobs <= kSlimCorrelationTeams * slim_jobs(c.columns) &&
+  return c.jobs <= kSlimCorrelationTeams * slim_jobs(c.columns, l.shares) &&
          plan.sets * c.columns <= kSlimCorrelationTeams * kTileRows;
 }
 

@@ -20,7 +20,14 @@ struct Relay {
   RelayPlan plan;
   device::BoxMap x_map, input_map;
 
-  static JAX_OPS_DEVICE void sync_workers() { device::sync_some<kRelayTeams + 1, kWorkers>(); }
+  static JAX_OPS_DEVICE void sync_workers() { device::sync_some(kRelayTeams + 1, kWorkers); }
+
+  // The sums take the place of all else between two of these. One barrier is enough, but racecheck
+  // 2025.3.1 then reports hazards across it, even across a __syncthreads.
+  static JAX_OPS_DEVICE void sync_all() {
+    device::sync_some(kRelayTeams + 2, kThreads);
+    device::sync_some(kRelayTeams + 2, kThreads);
+  }
 
   JAX_OPS_DEVICE void fetch(const RelayBlock& block) const {
     const Product& p = plan.product;
@@ -58,6 +65,7 @@ struct Relay {
       if (team == kRelayTeams) {
         device::give_registers<kFetcherRegisters>();
         if (me == kWorkers) fetch(block);
+        if (plan.correlates) sync_all(), sync_all();
         return;
       }
       device::take_registers<kWorkerRegisters>();
@@ -68,14 +76,14 @@ struct Relay {
       if (const int rank = team - (kRelayTeams - plan.teams); rank >= 0) {
         ProductTeam{plan, block, rank}.work();
         if (!plan.correlates) return;
-        sync_workers();
+        sync_all();
       } else {
         CorrelationTeam correlation{plan, block, input_map, team};
         correlation.work();
-        sync_workers();
-        correlation.stage_gradients();  // in the place of all else
+        sync_all();
+        correlation.stage_gradients();
       }
-      sync_workers();
+      sync_all();
       finish(block);
     }
   }

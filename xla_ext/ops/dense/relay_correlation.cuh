@@ -22,7 +22,7 @@ struct RelayCorrelationTeam {
   float sums[kJobs][1][N / 2] = {};
   float biases[kJobs][2] = {};
 
-  static JAX_OPS_DEVICE void sync() { device::sync_some<kRelayTeams, kThreads>(); }
+  static JAX_OPS_DEVICE void sync() { device::sync_some(kRelayTeams, kThreads); }
 
   static JAX_OPS_DEVICE device::Arrivals& arrivals(const RelayPlan& plan) {
     return RelayRing::arrivals(plan, RelayRing::kInput);

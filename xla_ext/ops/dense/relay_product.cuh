@@ -19,13 +19,7 @@ struct RelayProductTeam {
   Reader reader{plan.pitch, me / kWarp * 16, me % kWarp};
   float sums[1][N / 2];
 
-  template <int kTeam = 0>
-  JAX_OPS_DEVICE void sync() const {
-    if constexpr (kTeam + 1 < kRelayTeams) {
-      if (team != kTeam) return sync<kTeam + 1>();
-    }
-    device::sync_some<kTeam, kTeamThreads>();
-  }
+  JAX_OPS_DEVICE void sync() const { device::sync_some(team, kTeamThreads); }
 
   JAX_OPS_DEVICE float* staged() const {
     return shared_at<float>(plan.results_offset) + team * kTileRows * kRelayResultPitch;

@@ -22,7 +22,7 @@ struct Slim {
   SlimPlan plan;
   device::BoxMap input_maps[2], result_maps[2];
 
-  static JAX_OPS_DEVICE void sync() { device::sync_some<0, kThreads>(); }
+  static JAX_OPS_DEVICE void sync() { device::sync_some(0, kThreads); }
 
   JAX_OPS_DEVICE device::Arrivals& arrivals(int which, int buffer) const {
     return shared_at<device::Arrivals>(plan.arrivals_offset)[which * kSlimDepth + buffer];
@@ -128,12 +128,12 @@ struct Slim {
 
   template <int N, bool kShares>
   JAX_OPS_DEVICE void correlate(int warp, int count) const {
-    SlimCorrelationTeam<T, N> team{plan, warp};
+    SlimCorrelationTeam<T, N, kShares> team{plan, warp};
     team.prepare();
     JAX_OPS_ROLLED
     for (int turn = 0; turn < count; ++turn) {
       sync();
-      team.template work<kShares>(turn);
+      team.work(turn);
     }
     sync();
     team.stage_gradients();

@@ -17,9 +17,9 @@ JAX_OPS_DEVICE uint32_t mask_of(const Runs& runs, Keys keys, int first) {
   return mask;
 }
 
-template <typename T, int N>
+template <typename T, int N, bool kShares>
 struct SlimCorrelationTeam {
-  static constexpr int kJobs = slim_jobs(N), kSteps = kTileRows / kSlimStep;
+  static constexpr int kJobs = slim_jobs(N, kShares), kSteps = kTileRows / kSlimStep;
 
   const SlimPlan& plan;
   int warp;  // among those of the correlation
@@ -41,6 +41,10 @@ struct SlimCorrelationTeam {
   };
 
   JAX_OPS_DEVICE int job_of(int k) const { return warp / 4 + k * kSlimCorrelationTeams; }
+
+  JAX_OPS_DEVICE int shift_of(int k) const {
+    return kShares ? plan.correlation.shifts[job_of(k)] : 0;
+  }
 
   JAX_OPS_DEVICE Unit unit_of(int job, int half) const {
     const SlimCorrelation& c = plan.correlation;
@@ -79,7 +83,7 @@ struct SlimCorrelationTeam {
     for (int k = 0; k < kJobs; ++k) {
       const Unit unit = unit_of(job_of(k), own_lane() / 8 % 2);
       spare_jobs |= !unit_of(job_of(k), 0).exists << k;
-      const int shift = c.shifts[job_of(k)];
+      const int shift = shift_of(k);
       rows[k] =
           device::keep(x.strips_offset + offset_of(x.strip_slots, unit.set * strips + unit.octet,
                                                    c.slots[unit.tap] + shift));
@@ -89,15 +93,16 @@ struct SlimCorrelationTeam {
   }
 
   // Where dy is padding, x must be finite or else masked. Returns whether the words are as read.
-  JAX_OPS_DEVICE bool read_rows(int k, bool is_whole, int turn, int window) {
+  template <bool kWhole>
+  JAX_OPS_DEVICE bool read_rows(int k, int turn, int window) {
     const char* from = shared_at(rows[k] + (turn & 1) * x_bytes);
     JAX_OPS_UNROLL
     for (int i = 0; i < kSteps; ++i)
       device::read_matrices<true>(from + (window + i * kSlimStep) * kVectorBytes, words[i][0]);
-    if (is_whole || JAX_OPS_LIKELY(!device::any_lane(!device::are_finite<T>(words)))) return true;
+    if (kWhole || JAX_OPS_LIKELY(!device::any_lane(!device::are_finite<T>(words)))) return true;
     const SlimCorrelation& c = plan.correlation;
     const uint32_t mask = mask_of(plan.inputs[0].runs, SlimRecord::of(plan, turn).inputs[0].keys,
-                                  c.first_slot + c.shifts[job_of(k)] + window);
+                                  c.first_slot + shift_of(k) + window);
     JAX_OPS_UNROLL
     for (int j = 0; j < 2 * kSteps; ++j) {
       const uint32_t kept = (mask >> j & 0x10001) * 0xffff;
@@ -106,58 +111,66 @@ struct SlimCorrelationTeam {
     return false;
   }
 
-  // Rows of ones make the sums of dy. Without the shuffle, every warp would issue these moves.
-  JAX_OPS_DEVICE void fill_ones() {
-    const uint32_t ones = held(device::round_pair<T>(1, 1));
+  // Rows of ones make the sums of dy.
+  JAX_OPS_DEVICE void fill_rows(uint32_t word) {
     JAX_OPS_UNROLL
-    for (int i = 0; i < 4 * kSteps; ++i) words[i / 4][0][i % 4] = ones;
+    for (int i = 0; i < 4 * kSteps; ++i) words[i / 4][0][i % 4] = word;
   }
 
-  JAX_OPS_DEVICE void multiply(int k, int turn, int window) {
+  JAX_OPS_DEVICE void start(int k, int turn, int window) {
     const char* dy = shared_at(columns[k] + (turn & 1) * dy_bytes);
     device::start_product<T, N, true>(sums[k], words, dy, slots, window / kSlimStep);
-    device::await_products<0>(sums[k]);
   }
 
-  JAX_OPS_DEVICE void work_apart(bool is_whole, int turn, int windows) {
+  template <bool kWhole>
+  JAX_OPS_DEVICE void work_apart(int turn, int windows) {
     JAX_OPS_UNROLL
     for (int k = 0; k < kJobs; ++k) {
       if (job_of(k) >= jobs) break;
       const bool is_spare = spare_jobs >> k & 1;
-      if (is_spare) fill_ones();
+      if (is_spare) fill_rows(device::round_pair<T>(1, 1));
       JAX_OPS_ROLLED
       for (int window = 0; window < windows; window += kTileRows) {
-        if (!is_spare) read_rows(k, is_whole, turn, window);
-        multiply(k, turn, window);
+        if (!is_spare) read_rows<kWhole>(k, turn, window);
+        start(k, turn, window);
+        device::await_products<0>(sums[k]);
       }
     }
   }
 
   // Only the last job can lack units, and it is no team's first.
-  JAX_OPS_DEVICE void work_together(bool is_whole, int turn, int windows) {
+  template <bool kWhole>
+  JAX_OPS_DEVICE void work_together(int turn, int windows) {
+    const auto await_all = [&] {
+      JAX_OPS_UNROLL
+      for (auto& of_job : sums) device::await_products<0>(of_job);
+    };
     JAX_OPS_ROLLED
     for (int window = 0; window < windows; window += kTileRows) {
-      bool has_rows = read_rows(0, is_whole, turn, window);
-      multiply(0, turn, window);
+      bool has_rows = read_rows<kWhole>(0, turn, window);
+      start(0, turn, window);
       JAX_OPS_UNROLL
       for (int k = 1; k < kJobs; ++k) {
         if (job_of(k) >= jobs) break;
-        const bool is_spare = spare_jobs >> k & 1;
-        if (!JAX_OPS_LIKELY(has_rows && !is_spare)) {
-          if (is_spare) fill_ones();
-          if (!is_spare) has_rows = read_rows(k, is_whole, turn, window);
+        if (spare_jobs >> k & 1) {
+          await_all(), fill_rows(device::round_pair<T>(1, 1));
+        } else if (!JAX_OPS_LIKELY(has_rows)) {
+          await_all(), has_rows = read_rows<kWhole>(k, turn, window);
         }
-        multiply(k, turn, window);
+        start(k, turn, window);
       }
+      await_all();
     }
   }
 
-  template <bool kShares>
   JAX_OPS_DEVICE void work(int turn) {
     const SlimRecord& tile = SlimRecord::of(plan, turn);
     const int windows = tile.row_tiles * kTileRows;
-    kShares ? work_together(tile.is_whole, turn, windows)
-            : work_apart(tile.is_whole, turn, windows);
+    if constexpr (kShares) {
+      tile.is_whole ? work_together<true>(turn, windows) : work_together<false>(turn, windows);
+    } else {
+      tile.is_whole ? work_apart<true>(turn, windows) : work_apart<false>(turn, windows);
+    }
     add_dy(turn, windows);
   }
 

@@ -19,7 +19,9 @@ inline constexpr int kSlimDepth = 3, kSlimRecords = 32, kSlimRecordBytes = 80;
 inline constexpr uint16_t kNowhere = 0xffff;
 
 // How many jobs' sums a team of the correlation can hold.
-JAX_OPS_INLINE constexpr int slim_jobs(int columns) { return 2 * kSlimColumns / columns; }
+JAX_OPS_INLINE constexpr int slim_jobs(int columns, bool shares) {
+  return 2 * kSlimColumns / (shares ? most(columns, 2 * kSlimStep) : columns);
+}
 
 // A tile's part of a signal is `count` runs of positions: one in a long row, several whole rows, or
 // pieces of a row that lie a dilation apart. Laid end to end, they begin `period` places apart, and
@@ -117,7 +119,8 @@ struct SlimCorrelation {
   int columns, channels, outs, taps, units;
   SmallDivider octets;
   uint16_t slots[kSlimTaps];  // where each tap's windows begin in a strip of x
-  int16_t shifts[kSlimCorrelationTeams * slim_jobs(kSlimStep)];  // of each job's windows
+  int16_t shifts[kSlimCorrelationTeams * slim_jobs(kSlimStep, true)];  // of each job's windows
+  int lag, advance;  // the most that they reach before and past the tile's own
   // In the end the sums take the inputs' place, with a line for each out, and then dbias.
   int staged_offset, staged_pitch;
 };

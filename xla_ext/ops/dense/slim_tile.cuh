@@ -51,7 +51,7 @@ struct alignas(16) SlimRecord {
   int window, rows_left, row;
   int row_tiles;  // that begin before the row's end
   int64_t result;
-  bool is_whole;  // the first input has no padding
+  bool is_whole;  // the correlation meets no padding of dy
   Input inputs[2];
 
   static JAX_OPS_DEVICE SlimRecord& of(const SlimPlan& plan, int turn) {
@@ -75,15 +75,16 @@ struct alignas(16) SlimRecord {
       return Input{origin(input), Keys::of(input.runs, window, rows_left, input.signal.length),
                    (turn < 2 ? input.chunks : input.live_chunks) - unneeded};
     };
-    const Runs& runs = plan.inputs[0].runs;
-    const int end = position_of(runs, window, runs.count - 1) + runs.length;
+    const SlimCorrelation& c = plan.correlation;
+    const int end = position_of(plan.own, window, plan.own.count - 1) + plan.own.length;
+    const bool is_whole = !plan.own.row_step && position_of(plan.own, window) >= c.lag &&
+                          end + c.advance <= int(plan.inputs[0].signal.length);
     of(plan, turn) = {window,
                       rows_left,
                       row,
                       plan.windows / kTileRows - idle,
                       origin(plan.product.result),
-                      !runs.row_step && position_of(runs, window) >= 0 &&
-                          end <= int(plan.inputs[0].signal.length),
+                      is_whole,
                       {input(plan.inputs[0]), input(plan.inputs[1])}};
   }
 };
