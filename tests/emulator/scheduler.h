@@ -70,6 +70,11 @@ std::vector<Copy>& copies();
 // How many products the running thread has started and not waited for.
 int& open_products();
 
+// Four adjacent warps must start and await Hopper's products together, so each thread's steps are
+// compared with its team's when the block ends.
+enum class TeamStep { kMultiply = 1, kStart, kAwait };
+void take_team_step(TeamStep step);
+
 // Whether threads and blocks take their turns from the last to the first. A missing barrier shows
 // in one order or the other.
 extern bool reversed;

@@ -144,7 +144,7 @@ JAX_OPS_DEVICE void start_shared_product(float (&sums)[1][N / 2], const void* a,
   JAX_OPS_HOPPER("wgmma.commit_group.sync.aligned;" ::);
 }
 
-// Waits for all but the last kPending.
+// Waits for all but the last kPending. The four warps must all do so, at the same place.
 template <int kPending, int kTiles, int kSums>
 JAX_OPS_DEVICE void await_products(float (&sums)[kTiles][kSums]) {
   JAX_OPS_HOPPER("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending));

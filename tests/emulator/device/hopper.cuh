@@ -59,7 +59,7 @@ template <typename T, int N, bool kTransposed, int kSteps, int kTiles>
 void start_product(float (&sums)[kTiles][N / 2], uint32_t (&a)[kSteps][kTiles][4], const void* b,
                    int lines, int step) {
   expect_offset(b, kVectorBytes);
-  ++emulator::open_products();
+  ++emulator::open_products(), emulator::take_team_step(emulator::TeamStep::kStart);
   for (int i = 0; i < kSteps * kTiles; ++i) {
     multiply_tile<T, kTransposed, strip_offset>(sums[i % kTiles], a[i / kTiles][i % kTiles],
                                                 static_cast<const char*>(b), lines,
@@ -71,7 +71,7 @@ template <typename T, int N, int kSteps>
 void start_shared_product(float (&sums)[1][N / 2], const void* a, int a_lines, const int* a_vectors,
                           const void* b, int b_lines, int step) {
   expect_offset(a, kVectorBytes), expect_offset(b, kVectorBytes);
-  ++emulator::open_products();
+  ++emulator::open_products(), emulator::take_team_step(emulator::TeamStep::kStart);
   const int row = thread_index() / kWarp % 4 * 16 + lane_index() % 16;
   for (const int end = step + kSteps; step < end; ++step) {
     uint32_t words[4];
@@ -85,6 +85,7 @@ void start_shared_product(float (&sums)[1][N / 2], const void* a, int a_lines, c
 
 template <int kPending, typename Sums>
 void await_products(Sums&) {
+  emulator::take_team_step(emulator::TeamStep::kAwait);
   emulator::open_products() = std::min(emulator::open_products(), kPending);
 }
 

@@ -141,6 +141,7 @@ template <typename T, int N, bool kTransposed, int kSteps, int kTiles>
 void multiply(float (&sums)[kTiles][N / 2], uint32_t (&a)[kSteps][kTiles][4], const void* b,
               int lines, int step) {
   expect_offset(b, 8 * kPanelLineBytes);
+  if (emulator::gpu.is_hopper) emulator::take_team_step(emulator::TeamStep::kMultiply);
   for (int i = 0; i < kSteps * kTiles; ++i) {
     multiply_tile<T, kTransposed, panel_offset>(sums[i % kTiles], a[i / kTiles][i % kTiles],
                                                 static_cast<const char*>(b), lines,

@@ -138,7 +138,8 @@ struct SlimCorrelationTeam {
     }
   }
 
-  // Only the last job can lack units, and it is no team's first.
+  // A job follows the one before at once, unless any warp of the team may need other words for it.
+  // Only the last job can have spare warps, and it is no team's first.
   template <bool kWhole>
   JAX_OPS_DEVICE void work_together(int turn, int windows) {
     const auto await_all = [&] {
@@ -152,10 +153,13 @@ struct SlimCorrelationTeam {
       JAX_OPS_UNROLL
       for (int k = 1; k < kJobs; ++k) {
         if (job_of(k) >= jobs) break;
-        if (spare_jobs >> k & 1) {
-          await_all(), fill_rows(device::round_pair<T>(1, 1));
-        } else if (!JAX_OPS_LIKELY(has_rows)) {
-          await_all(), has_rows = read_rows<kWhole>(k, turn, window);
+        if (!kWhole || (job_of(k) + 1 == jobs && !summed_strips)) {
+          await_all();
+          if (spare_jobs >> k & 1) {
+            fill_rows(device::round_pair<T>(1, 1));
+          } else if (!JAX_OPS_LIKELY(has_rows)) {
+            has_rows = read_rows<kWhole>(k, turn, window);
+          }
         }
         start(k, turn, window);
       }
