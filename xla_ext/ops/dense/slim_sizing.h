@@ -125,7 +125,7 @@ inline double turning_work(const SlimInput& input) {
 }
 
 inline double copying_work(const Spans& spans) {
-  return spans.boxes ? 15 * spans.runs.count * spans.boxes : 12 * line_count(spans);
+  return spans.boxes ? 15 * spans.runs.count * spans.boxes : 8 * line_count(spans);
 }
 
 // Has at least `places`, from `lead` before the tile's first window on.
