@@ -85,6 +85,29 @@ def test_any_shape(data_format, data):
 
 
 @pytest.mark.parametrize("data_format", FORMATS)
+@hypothesis.given(data=st.data())
+def test_any_shape_whose_jobs_can_share_x(data_format, data):
+    draw = lambda *options: data.draw(st.sampled_from(options))
+    channels, width = draw((8, 19), (13, 9), (16, 16), (27, 5), (32, 8), (32, 13), (59, 3), (64, 6))
+    dilation = draw(1, 1, 2, 7)
+    reach = (width - 1) * dilation
+    with only_slim(data.draw(st.integers(0, 1000))):
+        checks.conv1d(
+            draw(1, 2, 7),
+            channels,
+            reach + draw(1, 12, 64, 127, 256, 579),
+            width,
+            outs=draw(5, 16, 23, 32),
+            groups=1,
+            dtype=draw(F16, BF16),
+            data_format=data_format,
+            dilation=dilation,
+            padding=(draw(0, 1, reach // 2, reach), draw(0, reach // 2, reach, 70)),
+            bias=draw(True, False),
+        )
+
+
+@pytest.mark.parametrize("data_format", FORMATS)
 @pytest.mark.parametrize("shape", [(37, 8, 520, 3), (301, 9, 9, 3)], ids=["long", "short"])
 def test_one_block_takes_dozens_of_tiles(shape, data_format):
     """With no workspace, there is no room for the sums of a second block."""

@@ -23,7 +23,7 @@ struct Relay {
   static JAX_OPS_DEVICE void sync_workers() { device::sync_some(kRelayTeams + 1, kWorkers); }
 
   // The sums take the place of all else between two of these. One barrier is enough, but racecheck
-  // 2025.3.1 then reports hazards across it, even across a __syncthreads.
+  // 2025.3.1 then reports hazards across it, since teams have had barriers of their own.
   static JAX_OPS_DEVICE void sync_all() {
     device::sync_some(kRelayTeams + 2, kThreads);
     device::sync_some(kRelayTeams + 2, kThreads);

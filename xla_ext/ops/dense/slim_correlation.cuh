@@ -112,9 +112,9 @@ struct SlimCorrelationTeam {
   }
 
   // Rows of ones make the sums of dy.
-  JAX_OPS_DEVICE void fill_rows(uint32_t word) {
+  JAX_OPS_DEVICE void fill_ones() {
     JAX_OPS_UNROLL
-    for (int i = 0; i < 4 * kSteps; ++i) words[i / 4][0][i % 4] = word;
+    for (int i = 0; i < 4 * kSteps; ++i) words[i / 4][0][i % 4] = device::round_pair<T>(1, 1);
   }
 
   JAX_OPS_DEVICE void start(int k, int turn, int window) {
@@ -128,7 +128,7 @@ struct SlimCorrelationTeam {
     for (int k = 0; k < kJobs; ++k) {
       if (job_of(k) >= jobs) break;
       const bool is_spare = spare_jobs >> k & 1;
-      if (is_spare) fill_rows(device::round_pair<T>(1, 1));
+      if (is_spare) fill_ones();
       JAX_OPS_ROLLED
       for (int window = 0; window < windows; window += kTileRows) {
         if (!is_spare) read_rows<kWhole>(k, turn, window);
@@ -156,7 +156,7 @@ struct SlimCorrelationTeam {
         if (!kWhole || (job_of(k) + 1 == jobs && !summed_strips)) {
           await_all();
           if (spare_jobs >> k & 1) {
-            fill_rows(device::round_pair<T>(1, 1));
+            fill_ones();
           } else if (!JAX_OPS_LIKELY(has_rows)) {
             has_rows = read_rows<kWhole>(k, turn, window);
           }
