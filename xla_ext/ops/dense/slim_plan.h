@@ -18,7 +18,8 @@ inline constexpr int kOctet = 8, kSlimStep = 16;
 inline constexpr int kSlimDepth = 3, kSlimRecords = 32, kSlimRecordBytes = 80;
 inline constexpr uint16_t kNowhere = 0xffff;
 
-// How many jobs' sums a team of the correlation can hold.
+// How many jobs' sums a team of the correlation can hold. Jobs that share x keep their addresses in
+// registers too, and more than four of them would spill.
 JAX_OPS_INLINE constexpr int slim_jobs(int columns, bool shares) {
   return 2 * kSlimColumns / (shares ? most(columns, 2 * kSlimStep) : columns);
 }
