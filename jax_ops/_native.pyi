@@ -3,6 +3,7 @@ device_targets: dict[str, object]
 thin_terms: int  # with so few channels times taps, one kernel can make both gradients
 slim_channels: int  # likewise with so few 16-bit channels in a group, on both sides
 relay_sums: int  # likewise with so few float32 weights in a group
+tiled_stride: int  # the longest stride whose depthwise backward pass goes by tiles
 
 def driver_version() -> int: ...
 def reduce_workspace(elements: int, outputs: int, results: int, f64: bool, /) -> int: ...

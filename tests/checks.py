@@ -1,6 +1,8 @@
 """For each operator, one function that compares its value and gradients with the reference.
 
 Where a function takes `fine`, that names the operand, "x" or "dy", to fill with `fractions`.
+With `shrunk`, a dense float32 layer gets whole numbers that are a little too small: rounding to
+TF32 restores them, and cutting bits off does not.
 """
 
 import functools
@@ -63,6 +65,7 @@ def conv1d(
     implementation="cuda",
     precision=None,
     fine=None,
+    shrunk=False,
     **options,
 ):
     """Depthwise unless `groups` says otherwise. With no smooth activation, every sum is exact."""
@@ -85,8 +88,12 @@ def conv1d(
         precision=precision,
         **options,
     )
+    scale = F32.type(1 - 2.0**-20)
+    given = ([x * scale, w * scale, *inputs[2:]], dy * scale) if shrunk else (inputs, dy)
     with allowing(dtype):
-        y, gradients = value_and_gradients(function, inputs, dy)
+        y, gradients = value_and_gradients(function, *given)
+    if shrunk:
+        gradients = gradients[:2]  # the bias's is no product
 
     # Tensor cores round their operands, and the gradient of jnp.pad adds rounded values.
     rounded = groups != channels or outs > channels == 1 or "padding_mode" in options

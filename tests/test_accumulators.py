@@ -40,3 +40,16 @@ def test_sums_are_rounded_once(case, fine):
     options = dict(parameter_dtype=F32) if case.func in CONVOLUTIONS else {}
     # The banded kernels take float16 with no other type.
     case(fine=fine, **({} if case.func is banded else options))
+
+
+def is_tf32(case):
+    given = inspect.signature(case.func).bind(*case.args, **case.keywords).arguments
+    given |= given.get("options", {})
+    is_dense = case.func in (steered, thin, relay) or given.get("groups") == 1
+    rounds = given.get("dtype", F32) == F32 and not given.get("precision")
+    return case.func in CONVOLUTIONS and is_dense and rounds and not given.get("activation")
+
+
+@pytest.mark.parametrize("case", list(filter(is_tf32, CASES)), ids=lambda case: case.func.__name__)
+def test_every_operand_is_rounded_to_tf32(case):
+    case(shrunk=True, parameter_dtype=F32)

@@ -107,9 +107,6 @@ def one_value(rng, call):
     value = np.array(call.attributes[name])
     if value.size:
         choices = [np.nan, np.inf, -1.0, 1e300] if value.dtype.kind == "f" else INTEGERS
-        if "depthwise_backward" in call.target and value.dtype.kind == "i":
-            # It visits every padded position, so a huge step that is valid takes hours here.
-            choices = [n for n in choices if not 2**30 <= abs(n) <= 2**47]
         value.flat[rng.randrange(value.size)] = rng.choice(choices)
     call.attributes[name] = value[()]
 

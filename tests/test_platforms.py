@@ -169,7 +169,7 @@ def test_the_first_split_into_many_parts_is_quick_on_cpu():
     np.testing.assert_array_equal(np.concatenate(parts), x)
 
 
-# Exported programs hold all of this. To change a line, add a new version of the call beside it.
+# Exported programs hold all of this. A call may only gain optional slots and attributes.
 # Each is (operand slots, result slots, attributes); those of split count the parts in OPERATORS.
 CLIP = "min_bits:i min_absent:i max_bits:i max_absent:i"
 CONVOLUTION = "stride:i dilation:i pad:i channels_last:i activation:i slope:f"

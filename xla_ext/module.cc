@@ -22,30 +22,32 @@ static std::array<double, 4> dense_microseconds(std::array<int64_t, 6> sizes,
                                             element_bytes});
 }
 
+template <ops::Handler* kHandler, ops::Stage kStage>
+static py::capsule capsule() {
+  return py::capsule(reinterpret_cast<void*>(&ops::entry<kHandler, kStage>));
+}
+
 PYBIND11_MODULE(_native, module) {
-#define ADD(name, op, handler) \
-  targets[name] = py::capsule(reinterpret_cast<void*>(&ops::entry<ops::op::handler, kSide>));
-  {
-    constexpr auto kSide = ops::Side::kHost;
-    py::dict targets;
-    JAX_OPS_HOST_TARGETS(ADD)
-    module.attr("host_targets") = targets;
-  }
-  {
-    py::dict targets;
+  using enum ops::Stage;
+  py::dict host_targets, device_targets;
+#define ADD_HOST(name, op, handler) host_targets[name] = capsule<ops::op::handler, kOnHost>();
+  JAX_OPS_HOST_TARGETS(ADD_HOST)
 #ifdef JAX_OPS_CUDA
-    constexpr auto kSide = ops::Side::kDevice;
-    JAX_OPS_DEVICE_TARGETS(ADD)
-    module.def("driver_version", &ops::device::driver_version);
+#define ADD_DEVICE(name, op, handler)                                                         \
+  device_targets[name] = py::dict(py::arg("initialize") = capsule<ops::op::handler, kLoad>(), \
+                                  py::arg("execute") = capsule<ops::op::handler, kOnDevice>());
+  JAX_OPS_DEVICE_TARGETS(ADD_DEVICE)
+  module.def("driver_version", &ops::device::driver_version);
 #endif
-    module.attr("device_targets") = targets;
-  }
+  module.attr("host_targets") = host_targets;
+  module.attr("device_targets") = device_targets;
   module.def("reduce_workspace", &ops::reduce::workspace_bytes);
   module.def("product_workspace", &ops::dense::product_workspace_bytes);
   module.def("correlation_workspace", &ops::dense::correlation_workspace_bytes);
   module.attr("thin_terms") = ops::dense::kThinTerms;
   module.attr("slim_channels") = ops::dense::kSlimColumns;
   module.attr("relay_sums") = ops::dense::kRelaySums;
+  module.attr("tiled_stride") = ops::depthwise::kMaxTiledStride;
   module.def("dense_microseconds", &dense_microseconds);
   module.def("depthwise_workspace", &ops::depthwise::workspace_bytes);
 }

@@ -1,5 +1,6 @@
-// Every custom call. Exported programs store these names, their slots and their attributes, so a
-// change to any of them takes a new version, beside the old one.
+// Every custom call. Exported programs store these names, their slots and their attributes, so none
+// of those may change its meaning. A call grows by slots at the end and by attributes, which the
+// same handler takes as optional: when they are absent it does what it did without them.
 #pragma once
 
 #include "ffi/bind.h"

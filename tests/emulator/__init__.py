@@ -59,7 +59,7 @@ def load():
     library = ctypes.CDLL(str(build(SANITIZED)))
     library.target_name.restype = library.kernel_name.restype = ctypes.c_char_p
     library.target_entry.restype = ctypes.c_void_p
-    library.kernel_launches.restype = ctypes.c_int64
+    library.kernel_launches.restype = library.work_done.restype = ctypes.c_int64
     library.set_gpu(*GPUS["9.0"])
     extension.emulate_on_cpu(
         {
@@ -89,6 +89,11 @@ def launches():
 def launched_since(before):
     """The instantiations that have run since `launches` gave `before`."""
     return [name for name, count in launches().items() if count > before[name]]
+
+
+def work():
+    """A count of the threads that have run, and of their accesses and barriers."""
+    return load().work_done()
 
 
 def arrivals():

@@ -5,6 +5,7 @@
 
 #include <cstring>
 #include <deque>
+#include <map>
 #include <memory>
 
 #include "base/integer.h"
@@ -42,16 +43,20 @@ class Blank {
 }  // namespace
 
 void run_on_copies(jax_ops::Handler* handler, jax_ops::Call& call) {
-  std::deque<std::unique_ptr<char[]>> copies;
+  // A result that is an operand's buffer shares its copy too.
+  std::map<std::pair<void*, int64_t>, std::unique_ptr<char[]>> copies;
   const std::vector<Buffer> results = call.results;
   for (auto* buffers : {&call.operands, &call.results}) {
     for (Buffer& buffer : *buffers) {
       if (!buffer) continue;
-      char* copy = copies.emplace_back(new char[buffer.bytes()]).get();
-      std::memset(copy, 0xff, buffer.bytes());
-      if (buffers == &call.operands && buffer.bytes())
-        std::memcpy(copy, buffer.data, buffer.bytes());
-      buffer.data = copy;
+      auto& copy = copies[{buffer.data, buffer.bytes()}];
+      if (!copy) {
+        copy.reset(new char[buffer.bytes()]);
+        std::memset(copy.get(), 0xff, buffer.bytes());
+        if (buffers == &call.operands && buffer.bytes())
+          std::memcpy(copy.get(), buffer.data, buffer.bytes());
+      }
+      buffer.data = copy.get();
     }
   }
   handler(call);

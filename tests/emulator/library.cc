@@ -13,9 +13,15 @@
 namespace emulator {
 namespace {
 
+// XLA has no initialize stage on CPU, so each call is rehearsed here.
 template <jax_ops::Handler* kHandler>
 void emulated(const jax_ops::Call& call) {
-  (sampled_accesses ? run_on_blank_buffers : run_on_copies)(kHandler,
+  constexpr jax_ops::Handler* kRehearsed = [](const jax_ops::Call& prepared) {
+    loaded.clear();
+    jax_ops::rehearse(kHandler, const_cast<jax_ops::Call&>(prepared));
+    kHandler(prepared);
+  };
+  (sampled_accesses ? run_on_blank_buffers : run_on_copies)(kRehearsed,
                                                             const_cast<jax_ops::Call&>(call));
 }
 
@@ -25,7 +31,7 @@ struct Target {
 };
 
 #define TARGET(name, op, handler) \
-  {name, &jax_ops::entry<emulated<jax_ops::op::handler>, jax_ops::Side::kHost>},
+  {name, &jax_ops::entry<emulated<jax_ops::op::handler>, jax_ops::Stage::kOnHost>},
 const Target kTargets[] = {JAX_OPS_DEVICE_TARGETS(TARGET)};
 
 std::deque<std::pair<std::string, int64_t>>& kernels() {
@@ -64,6 +70,7 @@ const char* kernel_name(int i) { return kernels()[i].first.c_str(); }
 int64_t kernel_launches(int i) { return kernels()[i].second; }
 void set_reversed(int value) { reversed = value; }
 void sample(int accesses) { sampled_accesses = accesses; }
+int64_t work_done() { return work; }
 void steer(int seed, int shape) { steering = {seed, shape}; }
 void set_gpu(int shared_bytes, int is_hopper) { gpu = {shared_bytes, is_hopper != 0}; }
 }
@@ -71,8 +78,8 @@ void set_gpu(int shared_bytes, int is_hopper) { gpu = {shared_bytes, is_hopper !
 
 }  // namespace emulator
 
-void jax_ops::device::fill_zero(Stream, void* data, int64_t bytes) {
-  if (bytes && !emulator::sampled_accesses) std::memset(data, 0, bytes);
+void jax_ops::device::fill_zero(Stream stream, void* data, int64_t bytes) {
+  if (bytes && !stream.only_loads && !emulator::sampled_accesses) std::memset(data, 0, bytes);
 }
 
 int jax_ops::device::shared_limit() { return emulator::gpu.shared_bytes; }

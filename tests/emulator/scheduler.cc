@@ -148,6 +148,7 @@ bool teams_kept_in_step() {
 
 void run_cluster(int first_block) {
   const int all = place.cluster * place.threads;
+  work += all;
   for (int rank = 0; rank < place.cluster; ++rank) {
     spare_registers[rank] = 0, named_barriers[rank] = {};
     for (int i = rank * kBlockThreads; i < rank * kBlockThreads + place.threads; ++i) {

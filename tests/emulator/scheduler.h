@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <cstring>
+#include <set>
 #include <vector>
 
 #include "device/runtime.h"
@@ -28,7 +29,11 @@ inline int64_t sampled_accesses = 0;
 inline int64_t accesses_left;
 [[noreturn]] void cut_short();
 
+// The threads that have run in this process, and their accesses and barriers.
+inline int64_t work = 0;
+
 inline void count_access() {
+  ++work;
   if (--accesses_left == 0) cut_short();
 }
 
@@ -97,7 +102,11 @@ struct Steering {
 };
 inline Steering steering;
 
+// Gives a kernel's count of launches, which also stands for the kernel.
 int64_t* enrol(const char* mangled_name);
+
+// The kernels that the rehearsal of the call in progress has loaded.
+inline thread_local std::set<const int64_t*> loaded;
 
 float fma_down(float a, float b, float c);
 double fma_down(double a, double b, double c);

@@ -11,16 +11,12 @@ namespace jax_ops::device {
 // and in boxes.cuh. Every other GPU, newer ones too, runs code that was compiled for compute_80.
 template <typename Kernel>
 bool runs_on_hopper() {
-  cudaFuncAttributes attributes;
-  check(cudaFuncGetAttributes(&attributes, &run<Kernel>), "asking for a kernel's attributes");
-  return attributes.ptxVersion == 90;
+  return attributes_of<Kernel>().ptxVersion == 90;
 }
 
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
-inline constexpr bool kBuildsHopper = true;
 #define JAX_OPS_HOPPER(...) asm volatile(__VA_ARGS__ : "memory")
 #else
-inline constexpr bool kBuildsHopper = false;
 #define JAX_OPS_HOPPER(...) __trap()
 #endif
 

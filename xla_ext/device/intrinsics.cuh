@@ -224,7 +224,7 @@ JAX_OPS_DEVICE uint32_t round_pair(float low, float high) {
   return pair;
 }
 
-// The larger and the smaller, or NaN if either is.
+// The larger and the smaller, or NaN if either is. -0 is below +0.
 JAX_OPS_DEVICE float max_or_nan(float a, float b) {
   asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
   return a;

@@ -40,15 +40,19 @@ JAX_OPS_DEVICE void copy_async_if(bool condition, void* to, const void* from, bo
 
 JAX_OPS_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
-// Waits for all but the thread's last `pending` commits, up to 2. After a barrier, `multiply` then
-// sees what the thread has copied or written.
+// After a barrier, `multiply` then sees what the thread has written to shared memory.
+JAX_OPS_DEVICE void fence_products() {
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+#endif
+}
+
+// Waits for all but the thread's last `pending` commits, up to 2, and fences them likewise.
 JAX_OPS_DEVICE void await_copies(int pending) {
   if (pending == 0) asm volatile("cp.async.wait_group 0;" ::: "memory");
   if (pending == 1) asm volatile("cp.async.wait_group 1;" ::: "memory");
   if (pending == 2) asm volatile("cp.async.wait_group 2;" ::: "memory");
-#ifdef __CUDA_ARCH_FEAT_SM90_ALL
-  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
-#endif
+  fence_products();
 }
 
 // Four 8 x 8 matrices of 16-bit elements. Lane 8 * i + r names row r of matrix i, and gets from

@@ -10,8 +10,9 @@ void check(cudaError_t status, const char* action) {
 }
 
 void fill_zero(Stream stream, void* data, int64_t bytes) {
-  if (bytes == 0) return;
-  check(cudaMemsetAsync(data, 0, bytes, reinterpret_cast<cudaStream_t>(stream)), "cudaMemsetAsync");
+  if (bytes == 0 || stream.only_loads) return;
+  check(cudaMemsetAsync(data, 0, bytes, reinterpret_cast<cudaStream_t>(stream.handle)),
+        "cudaMemsetAsync");
 }
 
 int shared_limit() {

@@ -7,7 +7,11 @@
 
 namespace jax_ops::device {
 
-using Stream = struct StreamHandle*;
+struct Stream {
+  struct StreamHandle* handle = nullptr;
+  // A rehearsal: each launch loads its kernel, and nothing runs or touches a buffer.
+  bool only_loads = false;
+};
 
 // The shared memory that a block may use on every supported GPU: 8.6, 8.9 and 12.x have no more.
 inline constexpr int kLeastSharedBytes = 99 * 1024;
@@ -23,6 +27,10 @@ struct Grid {
 };
 
 inline constexpr int kMaxCluster = 8;
+
+// A kernel that cannot do without Hopper's instructions declares kNeedsHopper.
+template <typename Kernel>
+concept NeedsHopper = Kernel::kNeedsHopper;
 
 // An array of volumes, planes and lines, and the size of the boxes that are copied from its planes.
 struct Boxes {

@@ -1,5 +1,7 @@
 #include "ffi/bind.h"
 
+#include <unordered_set>
+
 #include "base/integer.h"
 #include "xla/ffi/api/ffi.h"
 
@@ -52,7 +54,7 @@ class XlaCall : public Call {
     for (const auto* buffers : {&operands, &results}) {
       for (const Buffer& buffer : *buffers) {
         require(reinterpret_cast<uintptr_t>(buffer.data) % kVectorBytes == 0 || !buffer.elements(),
-                "a buffer is not aligned to ", kVectorBytes, " bytes");
+                "a buffer is not aligned to ", kVectorBytes, " bytes", kExportAgain);
       }
     }
   }
@@ -94,16 +96,45 @@ class XlaCall : public Call {
   ffi::Dictionary attributes_;
 };
 
-// All handlers of a side share one binding, so the handler of the call in progress goes beside it.
-thread_local Handler* current = nullptr;
+// A hash of all that a plan depends on: the types and shapes of the buffers, and the attributes.
+uint64_t fingerprint(const XLA_FFI_CallFrame& frame) {
+  uint64_t hash = 0;
+  const auto add = [&](XLA_FFI_DataType type, const void* data, size_t count) {
+    const std::string_view bytes(static_cast<const char*>(data),
+                                 count * ffi::ByteWidth(ffi::DataType(type)));
+    hash = hash * 1000003 + std::hash<std::string_view>{}(bytes);
+  };
+  for (const auto buffers :
+       {std::span(frame.args.args, frame.args.size), std::span(frame.rets.rets, frame.rets.size)}) {
+    for (const void* each : buffers) {
+      const auto& buffer = *static_cast<const XLA_FFI_Buffer*>(each);
+      hash += buffer.dtype;
+      add(XLA_FFI_DataType_S64, buffer.dims, buffer.rank);
+    }
+  }
+  for (int64_t i = 0; i < frame.attrs.size; ++i) {
+    if (frame.attrs.types[i] == XLA_FFI_AttrType_SCALAR) {
+      const auto& scalar = *static_cast<const XLA_FFI_Scalar*>(frame.attrs.attrs[i]);
+      add(scalar.dtype, scalar.value, 1);
+    } else if (frame.attrs.types[i] == XLA_FFI_AttrType_ARRAY) {
+      const auto& array = *static_cast<const XLA_FFI_Array*>(frame.attrs.attrs[i]);
+      add(array.dtype, array.data, array.size);
+    }
+  }
+  return hash;
+}
 
-ffi::Error run(Side side, device::Stream stream, ffi::RemainingArgs args, ffi::RemainingRets rets,
-               ffi::Dictionary attributes) {
+// All handlers of a stage share one binding, so the call in progress goes beside it.
+thread_local Handler* current = nullptr;
+thread_local const XLA_FFI_CallFrame* current_frame = nullptr;
+
+ffi::Error run(Stage stage, device::StreamHandle* stream, ffi::RemainingArgs args,
+               ffi::RemainingRets rets, ffi::Dictionary attributes) {
   try {
     XlaCall call(args, rets, attributes);
-    if (side == Side::kDevice) call.expect_aligned();
-    call.stream = stream;
-    current(call);
+    if (stage == Stage::kOnDevice) call.expect_aligned();
+    call.stream.handle = stream;
+    stage == Stage::kLoad ? rehearse(current, call) : current(call);
     return ffi::Error::Success();
   } catch (const std::invalid_argument& error) {
     return ffi::Error::InvalidArgument(std::string("jax_ops: ") + error.what());
@@ -112,23 +143,56 @@ ffi::Error run(Side side, device::Stream stream, ffi::RemainingArgs args, ffi::R
   }
 }
 
-XLA_FFI_DEFINE_HANDLER(kOnDevice, [](auto... all) { return run(Side::kDevice, all...); },
+// XLA initializes each call before every execution, and only the first needs a rehearsal.
+ffi::Error load(int32_t device, ffi::RemainingArgs args, ffi::RemainingRets rets,
+                ffi::Dictionary attributes) {
+  constexpr size_t kMostCalls = 1 << 16;
+  thread_local std::unordered_set<uint64_t> loaded;
+  const uint64_t key = fingerprint(*current_frame) + (uintptr_t(current) << 8) + device;
+  if (loaded.contains(key)) return ffi::Error::Success();
+  const ffi::Error error = run(Stage::kLoad, nullptr, args, rets, attributes);
+  if (loaded.size() == kMostCalls) loaded.clear();
+  if (error.success()) loaded.insert(key);
+  return error;
+}
+
+XLA_FFI_DEFINE_HANDLER(kLoad, load,
+                       ffi::Ffi::Bind<ffi::ExecutionStage::kInitialize>()
+                           .Ctx<ffi::DeviceOrdinal>()
+                           .RemainingArgs()
+                           .RemainingRets()
+                           .Attrs(),
+                       {ffi::Traits::kCmdBufferCompatible});
+
+XLA_FFI_DEFINE_HANDLER(kOnDevice, [](auto... all) { return run(Stage::kOnDevice, all...); },
                        ffi::Ffi::Bind()
-                           .Ctx<ffi::PlatformStream<device::Stream>>()
+                           .Ctx<ffi::PlatformStream<device::StreamHandle*>>()
                            .RemainingArgs()
                            .RemainingRets()
                            .Attrs(),
                        {ffi::Traits::kCmdBufferCompatible});
 
 XLA_FFI_DEFINE_HANDLER(
-    kOnHost, [](auto... all) { return run(Side::kHost, nullptr, all...); },
+    kOnHost, [](auto... all) { return run(Stage::kOnHost, nullptr, all...); },
     ffi::Ffi::Bind().RemainingArgs().RemainingRets().Attrs());
 
 }  // namespace
 
-XLA_FFI_Error* dispatch(Handler* handler, Side side, XLA_FFI_CallFrame* frame) {
-  current = handler;
-  return (side == Side::kDevice ? kOnDevice : kOnHost)(frame);
+void rehearse(Handler* handler, Call& call) {
+  // XLA need not have placed the buffers yet, and a handler takes a null one for absent.
+  alignas(kVectorBytes) static char nowhere;
+  const std::vector<Buffer> operands = call.operands, results = call.results;
+  for (auto* buffers : {&call.operands, &call.results}) {
+    for (Buffer& buffer : *buffers) buffer.data = buffer.bytes() ? &nowhere : buffer.data;
+  }
+  call.stream.only_loads = true;
+  handler(call);
+  call.stream.only_loads = false, call.operands = operands, call.results = results;
+}
+
+XLA_FFI_Error* dispatch(Handler* handler, Stage stage, XLA_FFI_CallFrame* frame) {
+  current = handler, current_frame = frame;
+  return (stage == Stage::kLoad ? kLoad : stage == Stage::kOnDevice ? kOnDevice : kOnHost)(frame);
 }
 
 }  // namespace jax_ops

@@ -11,14 +11,19 @@ namespace jax_ops {
 using Handler = void(const Call&);
 using Entry = XLA_FFI_Error*(XLA_FFI_CallFrame*);
 
-// kHost handlers get no stream. The emulator runs every handler that way.
-enum class Side { kDevice, kHost };
+// A device's handler has two stages. kLoad comes before the program starts: a kernel that loads at
+// its launch waits for every other stream, which can deadlock with a collective. kOnHost handlers
+// get no stream, and the emulator runs every handler that way.
+enum class Stage { kLoad, kOnDevice, kOnHost };
 
-XLA_FFI_Error* dispatch(Handler* handler, Side side, XLA_FFI_CallFrame* frame);
+// Loads the kernels that the call would launch.
+void rehearse(Handler* handler, Call& call);
 
-template <Handler* kHandler, Side kSide>
+XLA_FFI_Error* dispatch(Handler* handler, Stage stage, XLA_FFI_CallFrame* frame);
+
+template <Handler* kHandler, Stage kStage>
 XLA_FFI_Error* entry(XLA_FFI_CallFrame* frame) {
-  return dispatch(kHandler, kSide, frame);
+  return dispatch(kHandler, kStage, frame);
 }
 
 }  // namespace jax_ops

@@ -1,6 +1,7 @@
 // One custom call as a handler sees it, free of XLA's headers.
 #pragma once
 
+#include <algorithm>
 #include <string_view>
 #include <vector>
 
@@ -22,6 +23,13 @@ struct Buffer {
   int64_t elements() const { return present ? shape.elements() : 0; }
   int64_t bytes() const { return elements() * element_bytes; }
 
+  bool overlaps(const Buffer& other) const {
+    const auto first = reinterpret_cast<uintptr_t>(data),
+               second = reinterpret_cast<uintptr_t>(other.data);
+    return first < second ? second - first < uint64_t(bytes()) && other.bytes()
+                          : first - second < uint64_t(other.bytes()) && bytes();
+  }
+
   bool same_type(const Buffer& other) const {
     return type == other.type && element_bytes == other.element_bytes;
   }
@@ -41,17 +49,40 @@ struct Buffer {
   }
 };
 
+// Each of these results may be the very buffer of one of these operands: in all of the handler's
+// kernels, whoever writes an element of the one has read that of the other, and no one else will.
+struct InPlace {
+  std::initializer_list<size_t> operands, results;
+
+  bool allows(size_t operand, size_t result) const {
+    return std::ranges::count(operands, operand) && std::ranges::count(results, result);
+  }
+};
+
+// Such buffers come from programs that were exported without the barriers of _core/lowering.py.
+inline constexpr char kExportAgain[] = ". If this program was exported, export it again.";
+
 class Call {
  public:
   virtual ~Call() = default;
 
-  device::Stream stream = nullptr;
+  device::Stream stream;
   std::vector<Buffer> operands, results;
 
-  void expect_slots(size_t operand_count, size_t result_count) const {
+  // Every handler begins with this. It also refuses results that overlap operands.
+  void expect_slots(size_t operand_count, size_t result_count, InPlace in_place = {}) const {
     require(operands.size() == operand_count && results.size() == result_count, "expected ",
             operand_count, " operand and ", result_count, " result slots, got ", operands.size(),
             " and ", results.size());
+    for (size_t i = 0; i < operands.size() && !stream.only_loads; ++i) {
+      for (size_t j = 0; j < results.size(); ++j) {
+        const Buffer &from = operands[i], &to = results[j];
+        if (!from.overlaps(to)) continue;
+        const bool same = from.data == to.data && from.same_type(to) && from.shape == to.shape;
+        require(same && in_place.allows(i, j), "result ", j, " overlaps operand ", i,
+                ", which the kernel would overwrite while it reads it", kExportAgain);
+      }
+    }
   }
 
   // For the slots that are not optional.

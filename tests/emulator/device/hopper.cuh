@@ -13,8 +13,6 @@ bool runs_on_hopper() {
   return emulator::gpu.is_hopper;
 }
 
-inline constexpr bool kBuildsHopper = true;
-
 inline void expect_hopper() {
   if (!emulator::gpu.is_hopper) emulator::fault("an instruction that this GPU does not have");
 }

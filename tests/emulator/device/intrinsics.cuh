@@ -154,8 +154,13 @@ inline uint16_t round_down_f16(float value) {
   return widen_f16(nearest) > value ? nearest + (value < 0 ? 1 : -1) : nearest;
 }
 
-inline float max_or_nan(float a, float b) { return a > b || std::isnan(a) ? a : b; }
-inline float min_or_nan(float a, float b) { return a < b || std::isnan(a) ? a : b; }
+inline float max_or_nan(float a, float b) {
+  return a > b || std::isnan(a) || (a == b && std::signbit(b)) ? a : b;
+}
+
+inline float min_or_nan(float a, float b) {
+  return a < b || std::isnan(a) || (a == b && std::signbit(a)) ? a : b;
+}
 
 inline float fma_down(float a, float b, float c) { return emulator::fma_down(a, b, c); }
 inline double fma_down(double a, double b, double c) { return emulator::fma_down(a, b, c); }

@@ -14,7 +14,7 @@ template <typename Kernel>
 inline int64_t* const launch_count = emulator::enrol(typeid(Kernel).name());
 
 template <typename Kernel>
-void launch(Stream, Grid grid, const Kernel& kernel) {
+void launch(Stream stream, Grid grid, const Kernel& kernel) {
   static_assert(sizeof(Kernel) <= 32764, "the kernel's parameters are too large");
   if (grid.blocks == 0) return;
   require(0 < grid.blocks && grid.blocks <= INT32_MAX, "a grid of ", grid.blocks,
@@ -24,6 +24,11 @@ void launch(Stream, Grid grid, const Kernel& kernel) {
   }
   if (grid.cluster > (emulator::gpu.is_hopper ? kMaxCluster : 1) || grid.blocks % grid.cluster)
     throw std::runtime_error("this GPU cannot make such clusters");
+  if (NeedsHopper<Kernel> && !emulator::gpu.is_hopper)
+    throw std::runtime_error("a plan chose a kernel that would trap on this GPU");
+  if (stream.only_loads) return void(emulator::loaded.insert(launch_count<Kernel>));
+  if (!emulator::loaded.contains(launch_count<Kernel>))
+    throw std::runtime_error("a kernel would be loaded at its launch");
   emulator::run_grid(
       grid, [](const void* self) { (*static_cast<const Kernel*>(self))(); }, &kernel,
       launch_count<Kernel>);

@@ -38,6 +38,8 @@ inline void commit_copies() {
   for (emulator::Copy& copy : emulator::copies()) ++copy.commits;
 }
 
+inline void fence_products() {}
+
 inline void await_copies(int pending) {
   std::erase_if(emulator::copies(), [&](const emulator::Copy& copy) {
     if (copy.commits > pending) std::memcpy(copy.to, copy.words, copy.bytes);

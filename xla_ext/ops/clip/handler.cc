@@ -37,7 +37,7 @@ Inputs read_inputs(const Call& call, const Buffer& result) {
 
 // (x, min?, max?) -> (y)
 void handle_forward(const Call& call) {
-  call.expect_slots(3, 1);
+  call.expect_slots(3, 1, {.operands = {0, 1, 2}, .results = {0}});
   const Buffer& y = call.result(0, "y");
   launch_forward(call.stream, y.type, y.elements(), read_inputs(call, y), y.data);
 }
@@ -45,7 +45,7 @@ void handle_forward(const Call& call) {
 // (x, min?, max?, dy) -> (dx?, dmin?, dmax?, summed dmin?, summed dmax?, workspace?)
 // The first three results have dy's shape. The summed ones have one shape between them.
 void handle_backward(const Call& call) {
-  call.expect_slots(4, 6);
+  call.expect_slots(4, 6, {.operands = {0, 1, 2, 3}, .results = {0, 1, 2}});
   const Buffer& dy = call.operand(3, "dy");
   Inputs inputs = read_inputs(call, dy);
   const std::vector<Buffer>& out = call.results;

@@ -6,15 +6,22 @@
 
 namespace jax_ops::clip {
 
+// As in XLA, NaN wins and -0 is below +0.
 template <typename V>
 JAX_OPS_DEVICE V larger(V a, V b) {
   if constexpr (std::is_same_v<V, float>) return device::max_or_nan(a, b);
+  if constexpr (std::is_same_v<V, double>) {
+    if (a == b) return device::as_bits(a) >> 63 ? b : a;
+  }
   return a > b || a != a ? a : b;
 }
 
 template <typename V>
 JAX_OPS_DEVICE V smaller(V a, V b) {
   if constexpr (std::is_same_v<V, float>) return device::min_or_nan(a, b);
+  if constexpr (std::is_same_v<V, double>) {
+    if (a == b) return device::as_bits(a) >> 63 ? a : b;
+  }
   return a < b || a != a ? a : b;
 }
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "ops/dense/columns.cuh"
 #include "ops/dense/stage.cuh"
 #include "ops/dense/team.cuh"
 #include "ops/reduce/team.cuh"
@@ -246,13 +247,15 @@ struct TensorCorrelation {
     Pipeline pipeline(plan, count);
     JAX_OPS_ROLLED
     for (int i = 0; i < count; ++i) {
-      const char* stage = pipeline.next(
+      char* stage = pipeline.next(
           [&](int ahead, char* to, device::Arrivals& arrivals) {
             fill_boxes(locate(tile, ahead), to, arrivals);
           },
           [&](int ahead, char* to) { fill_pieces(locate(tile, ahead), to); });
+      // In float32 every block passes over all of its columns, and sums them on the way.
+      if constexpr (!kIsHalf<T>) bias[0] += round_columns<N>(stage, plan.input.windows / kVector);
       multiply(me, locate(tile, i), stage);
-      if (sums_dy)
+      if (kIsHalf<T> && sums_dy)
         transposed() ? sum_squares(stage, tile.first_bias, bias)
                      : sum_lines(stage, tile.first_bias, bias[0]);
     }

@@ -1,9 +1,17 @@
+#include <cstdlib>
+
 #include "ffi/convolution.h"
 #include "ops/dense/route.h"
 #include "ops/reduce/buffers.h"
 
 namespace jax_ops::dense {
 namespace {
+
+// The switch that cuDNN and cuBLAS obey.
+bool is_tf32_off() {
+  const char* value = std::getenv("NVIDIA_TF32_OVERRIDE");
+  return value && std::string_view(value) == "0";
+}
 
 // The convolution from x to y with a weight [outs, channels of a set, width], whichever of the
 // three a handler makes. Its weight and bias are left to the caller.
@@ -19,7 +27,7 @@ Product read_product(const Call& call, const Groups& groups, const Buffer& x, co
           conv.out_channels);
   y.expect_type("y", x.type);
   Product p = product_of(conv, sets);
-  p.x.data = x.data, p.y.data = y.data, p.exact = call.flag("exact");
+  p.x.data = x.data, p.y.data = y.data, p.exact = call.flag("exact") || is_tf32_off();
   p.x.group_stride = groups.stride("x", x, signal_shape(conv, conv.channels, conv.length));
   p.y.group_stride = groups.stride("y", y, signal_shape(conv, conv.out_channels, conv.out_length));
   return p;

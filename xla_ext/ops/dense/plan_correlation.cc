@@ -78,7 +78,7 @@ std::optional<CorrelationPlan> plan_choice(const Correlation& c, Choice choice, 
   plan.grid.blocks = tiles * parts, plan.grid.threads = choice.teams * kTeamThreads;
   plan.sets = SmallDivider(c.sets), plan.groups = SmallDivider(c.groups);
   plan.channels = SmallDivider(channels), plan.taps = SmallDivider(taps);
-  while (channel_tiles * tap_tiles >> plan.bias_bits > 1 &&
+  while (c.element_bytes == 2 && channel_tiles * tap_tiles >> plan.bias_bits > 1 &&
          shape.columns % (32 << plan.bias_bits) == 0)
     ++plan.bias_bits;
   plan_dy(plan, c);

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "ops/dense/columns.cuh"
 #include "ops/dense/results.cuh"
 
 namespace jax_ops::dense {
@@ -192,6 +193,8 @@ struct TensorProduct {
               fill_boxes(locate(ahead), to, arrivals);
             },
             [&](int ahead, char* to) { fill_pieces(locate(ahead), to); });
+        if (!kIsHalf<T> && !plan.packed_bytes)
+          round_columns<N>(stage, plan.columns_bytes / (N * kVectorBytes));
         at.tap = plan.tap_tiles.divide(index).remainder * plan.taps;
         multiply(me, at, busy, is_short, stage);
       } while (++index < item.index + stages);

@@ -10,6 +10,7 @@ namespace jax_ops::dense {
 // The correlation's teams come first, then the product's, and then one whose first thread fetches.
 template <int N, bool kLast>
 struct Relay {
+  static constexpr bool kNeedsHopper = true;
   using ProductTeam = RelayProductTeam<N, kLast>;
   using CorrelationTeam = RelayCorrelationTeam<N, kLast>;
   static constexpr int kWorkers = kRelayTeams * kTeamThreads;
@@ -57,35 +58,33 @@ struct Relay {
   }
 
   JAX_OPS_DEVICE void operator()() const {
-    if constexpr (device::kBuildsHopper) {
-      const int me = device::thread_index(), team = device::from_lane(me / kTeamThreads, 0);
-      const RelayBlock block(plan);
-      RelayRing::prepare(plan, me);
-      device::sync_block();
-      if (team == kRelayTeams) {
-        device::give_registers<kFetcherRegisters>();
-        if (me == kWorkers) fetch(block);
-        if (plan.correlates) sync_all(), sync_all();
-        return;
-      }
-      device::take_registers<kWorkerRegisters>();
-      if (plan.correlates && team < kRelayCorrelationTeams)
-        CorrelationTeam::fetch_input(plan, block, input_map, 0);
-      stage_parameters<N, typename ProductTeam::Reader>(plan, block);
-      sync_workers();
-      if (const int rank = team - (kRelayTeams - plan.teams); rank >= 0) {
-        ProductTeam{plan, block, rank}.work();
-        if (!plan.correlates) return;
-        sync_all();
-      } else {
-        CorrelationTeam correlation{plan, block, input_map, team};
-        correlation.work();
-        sync_all();
-        correlation.stage_gradients();
-      }
-      sync_all();
-      finish(block);
+    const int me = device::thread_index(), team = device::from_lane(me / kTeamThreads, 0);
+    const RelayBlock block(plan);
+    RelayRing::prepare(plan, me);
+    device::sync_block();
+    if (team == kRelayTeams) {
+      device::give_registers<kFetcherRegisters>();
+      if (me == kWorkers) fetch(block);
+      if (plan.correlates) sync_all(), sync_all();
+      return;
     }
+    device::take_registers<kWorkerRegisters>();
+    if (plan.correlates && team < kRelayCorrelationTeams)
+      CorrelationTeam::fetch_input(plan, block, input_map, 0);
+    stage_parameters<N, typename ProductTeam::Reader>(plan, block);
+    sync_workers();
+    if (const int rank = team - (kRelayTeams - plan.teams); rank >= 0) {
+      ProductTeam{plan, block, rank}.work();
+      if (!plan.correlates) return;
+      sync_all();
+    } else {
+      CorrelationTeam correlation{plan, block, input_map, team};
+      correlation.work();
+      sync_all();
+      correlation.stage_gradients();
+    }
+    sync_all();
+    finish(block);
   }
 };
 

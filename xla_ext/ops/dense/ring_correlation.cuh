@@ -8,6 +8,7 @@ namespace jax_ops::dense {
 // the last window both x and dy are zeros.
 template <int kShape>
 struct RingCorrelation {
+  static constexpr bool kNeedsHopper = true;
   static constexpr RingShape kOwn = kRingShapes[kShape];
   static constexpr int kThreads = kOwn.resident() * kTeamThreads, kMinBlocks = 1;
   static constexpr int N = kOwn.columns, kTiles = kOwn.tiles;
@@ -214,15 +215,13 @@ struct RingCorrelation {
   }
 
   JAX_OPS_DEVICE void operator()() const {
-    if constexpr (device::kBuildsHopper) {
-      Ring ring(plan);
-      const Tile tile = own_tile();
-      ring.divide<kOwn.is_wide(), true>([&] { load(ring, tile); }, [&] { multiply(ring, tile); });
-      const bool shares = plan.cluster.divisor() > 1;
-      shares ? device::sync_cluster() : device::sync_block();
-      store(ring, tile);
-      if (shares) device::sync_cluster();
-    }
+    Ring ring(plan);
+    const Tile tile = own_tile();
+    ring.divide<kOwn.is_wide(), true>([&] { load(ring, tile); }, [&] { multiply(ring, tile); });
+    const bool shares = plan.cluster.divisor() > 1;
+    shares ? device::sync_cluster() : device::sync_block();
+    store(ring, tile);
+    if (shares) device::sync_cluster();
   }
 };
 

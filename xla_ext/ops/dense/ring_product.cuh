@@ -8,6 +8,7 @@ namespace jax_ops::dense {
 // A row is a window, a warp has adjacent ones, and a step is two terms.
 template <int kBytes, int kShape>
 struct RingProduct {
+  static constexpr bool kNeedsHopper = true;
   static constexpr RingShape kOwn = kRingShapes[kShape];
   static constexpr int kThreads = kOwn.resident() * kTeamThreads, kMinBlocks = 1;
   static constexpr int N = kOwn.columns, kTiles = kOwn.tiles, kSums = kOwn.sums();
@@ -221,10 +222,8 @@ struct RingProduct {
   }
 
   JAX_OPS_DEVICE void operator()() const {
-    if constexpr (device::kBuildsHopper) {
-      Ring ring(plan);
-      ring.divide<kOwn.is_wide(), false>([&] { load(ring); }, [&] { multiply(ring); });
-    }
+    Ring ring(plan);
+    ring.divide<kOwn.is_wide(), false>([&] { load(ring); }, [&] { multiply(ring); });
   }
 };
 

@@ -15,6 +15,7 @@ namespace jax_ops::dense {
 // they can.
 template <typename T>
 struct Slim {
+  static constexpr bool kNeedsHopper = true;
   static constexpr int kThreads = kSlimThreads, kMinBlocks = 1;
   // Threads begin with 72.
   static constexpr int kMoverRegisters = 40, kProductRegisters = 80, kCorrelationRegisters = 112;
@@ -172,36 +173,34 @@ struct Slim {
   }
 
   JAX_OPS_DEVICE void operator()() const {
-    if constexpr (device::kBuildsHopper) {
-      const int me = device::thread_index(), warp = device::from_lane(me / kWarp, 0);
-      const int count = (plan.items - 1 - SlimBlock(plan).part) / unsigned(plan.parts) + 1;
-      prepare(me, warp);
-      device::fence_engines();
-      device::sync_block();
-      if (warp < kSlimMovers) {
-        device::give_registers<kMoverRegisters>();
-        move(warp, count);
-        return finish();
-      }
-      stage_parameters<T>(plan, {me - kSlimMovers * kWarp, kThreads - kSlimMovers * kWarp});
-      const int first = kSlimMovers + 4 * plan.product.teams;
-      if (warp < first) {
-        device::take_registers<kProductRegisters>();
-        write_places(plan, warp - kSlimMovers);
-        visit_columns(plan.product.columns, [&]<typename N>(N) {
-          const int team = (warp - kSlimMovers) / 4;
-          plan.product.has_matrices ? multiply<N::value, true>(team, count)
-                                    : multiply<N::value, false>(team, count);
-        });
-        finish();
-      } else {
-        device::take_registers<kCorrelationRegisters>();
-        visit_columns(plan.correlation.columns, [&]<typename N>(N) {
-          plan.correlation.shares ? correlate<N::value, true>(warp - first, count)
-                                  : correlate<N::value, false>(warp - first, count);
-        });
-        finish();
-      }
+    const int me = device::thread_index(), warp = device::from_lane(me / kWarp, 0);
+    const int count = (plan.items - 1 - SlimBlock(plan).part) / unsigned(plan.parts) + 1;
+    prepare(me, warp);
+    device::fence_engines();
+    device::sync_block();
+    if (warp < kSlimMovers) {
+      device::give_registers<kMoverRegisters>();
+      move(warp, count);
+      return finish();
+    }
+    stage_parameters<T>(plan, {me - kSlimMovers * kWarp, kThreads - kSlimMovers * kWarp});
+    const int first = kSlimMovers + 4 * plan.product.teams;
+    if (warp < first) {
+      device::take_registers<kProductRegisters>();
+      write_places(plan, warp - kSlimMovers);
+      visit_columns(plan.product.columns, [&]<typename N>(N) {
+        const int team = (warp - kSlimMovers) / 4;
+        plan.product.has_matrices ? multiply<N::value, true>(team, count)
+                                  : multiply<N::value, false>(team, count);
+      });
+      finish();
+    } else {
+      device::take_registers<kCorrelationRegisters>();
+      visit_columns(plan.correlation.columns, [&]<typename N>(N) {
+        plan.correlation.shares ? correlate<N::value, true>(warp - first, count)
+                                : correlate<N::value, false>(warp - first, count);
+      });
+      finish();
     }
   }
 };

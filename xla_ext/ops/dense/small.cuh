@@ -1,7 +1,7 @@
 #pragma once
 
 #include "device/activation.cuh"
-#include "device/matrix.cuh"
+#include "ops/dense/columns.cuh"
 #include "ops/dense/plan.h"
 #include "ops/reduce/team.cuh"
 
@@ -102,16 +102,11 @@ struct Small {
     }
   }
 
-  // Thread t adds up every kSharers-th vector of column t % N.
-  static JAX_OPS_DEVICE float sum_column(const char* columns, int panels) {
-    float total = 0;
-    JAX_OPS_ROLLED
-    for (int i = device::thread_index() / N; i < panels * kPanelTerms / 4; i += kSharers) {
-      const auto four = Pack<float, 4>::load_shared(reinterpret_cast<const float*>(
-          columns + device::panel_offset(N, device::thread_index() % N, i * kVectorBytes)));
-      total += (four[0] + four[1]) + (four[2] + four[3]);
-    }
-    return total;
+  // Thread t has every kSharers-th vector of column t % N.
+  static JAX_OPS_DEVICE float round_share(char* columns, int panels) {
+    const unsigned me = device::thread_index();
+    if (me >= kSharers * N) return 0;
+    return round_column<N>(columns, me % N, me / N, kSharers, panels * kPanelTerms / 4);
   }
 
   static JAX_OPS_DEVICE Share share_of(const SmallTask& task, int group, int set, int first_row,
@@ -179,9 +174,10 @@ struct Small {
       const auto data = [&](const Matrix& matrix) {
         return static_cast<const float*>(matrix.data) + origin_of(matrix, group, set);
       };
-      gather<kTileRows>(task.rows, data(task.rows), first_row, rows, first, panels, row_panels);
       gather<N>(task.columns, data(task.columns), first_column, columns, first, panels,
                 column_panels);
+      device::commit_copies();
+      gather<kTileRows>(task.rows, data(task.rows), first_row, rows, first, panels, row_panels);
       device::commit_copies();
       return panels;
     };
@@ -192,10 +188,13 @@ struct Small {
     float sums[1][N / 2] = {}, column_sum = 0;
     JAX_OPS_ROLLED
     for (int done = 0;; panels = start(done)) {
+      // The columns are rounded while the rows travel.
+      device::await_copies(1);
+      device::sync_block();
+      column_sum += round_share(column_panels, panels);
       device::await_copies(0);
       device::sync_block();
       multiply(row_panels, column_panels, panels, sums);
-      if (!JAX_OPS_LIKELY(!sums_columns)) column_sum += sum_column(column_panels, panels);
       device::sync_block();
       if (JAX_OPS_LIKELY((done += panels * kPanelTerms) >= task.rows.terms.count)) break;
     }

@@ -8,6 +8,7 @@ namespace jax_ops::depthwise {
 // takes the last one's place. A result overwrites its windows or, backward, its x.
 template <typename T, int kShape, bool kLast, bool kBackward>
 struct Banded {
+  static constexpr bool kNeedsHopper = true;
   static constexpr int kThreads = kBandThreads, kMinBlocks = kBackward ? 1 : 2,
                        kSteps = kBandSteps[kShape];
   static constexpr BandLayout kLayout{kSteps, kBackward};
@@ -24,7 +25,7 @@ struct Banded {
   BandedPlan plan;
   Arrays arrays;
 
-  JAX_OPS_DEVICE void run() const {
+  JAX_OPS_DEVICE void operator()() const {
     const BandedBlock block(plan);
     const int warp = device::from_lane(device::thread_index() / kWarp, 0),
               lane = device::thread_index() & (kWarp - 1);
@@ -90,10 +91,6 @@ struct Banded {
         channel(i).store_totals(totals[i],
                                 device::shared<float>() + warp * kSteps * kBandChunk * 8);
     }
-  }
-
-  JAX_OPS_DEVICE void operator()() const {
-    if constexpr (device::kBuildsHopper) run();
   }
 };
 

@@ -165,8 +165,7 @@ struct GeneralBackward {
     JAX_OPS_ROLLED
     for (int64_t item = me.part; item < plan.items; item += plan.parts) {
       const auto [row, index] = plan.position_tiles.divide(item);
-      const int64_t start = plan.origin + index * N * me.spacing,
-                    position = start + me.local_position;
+      const int64_t start = plan.start_of(index), position = start + me.local_position;
       const bool live = me.channel < conv.channels;
       Pack<T, 1> inputs[N] = {};
       if (live && arrays.sums.of[0].data)

@@ -1,5 +1,6 @@
 #include "ffi/convolution.h"
 #include "ops/depthwise/banded_plan.h"
+#include "ops/depthwise/long_stride.h"
 #include "ops/depthwise/plan.h"
 #include "ops/depthwise/tiled_plan.h"
 #include "ops/reduce/buffers.h"
@@ -69,7 +70,7 @@ void with_plan(const Problem& problem, Use use) {
 
 // (x, weight, bias?, state?, taps?) -> (y, next state?). Only a step of length 1 has a next state.
 void handle_forward(const Call& call) {
-  call.expect_slots(5, 2);
+  call.expect_slots(5, 2, {.operands = {kState}, .results = {1}});
   const Buffer &y = call.result(0, "y"), &next_state = call.results[1];
   const Groups groups(y, 3);
   Problem problem = read_problem(call, groups, call.operand(kX, "x"), y);
@@ -137,9 +138,12 @@ void handle_backward(const Call& call) {
   problem.wanted = {dx.data != nullptr, sums > 0};
   problem.arrays.dx = dx.data;
   problem.arrays.dstate = dstate.data;
+  problem.arrays.sums = {{reduce::sums_of(dweight), reduce::sums_of(dbias)}};
+  if (has_long_stride(conv))
+    return launch_by_windows(call.stream, conv, problem.arrays, problem.request.max_parts,
+                             workspace.data);
   const auto run = [&]<typename Plan>(const Plan& plan) {
-    const reduce::Partials partials({{reduce::sums_of(dweight), reduce::sums_of(dbias)}},
-                                    plan.parts, conv.type, workspace.data,
+    const reduce::Partials partials(problem.arrays.sums, plan.parts, conv.type, workspace.data,
                                     std::is_same_v<Plan, GeneralPlan>);
     problem.arrays.sums = partials.staged();
     launch_backward(call.stream, conv, plan, problem.arrays);

@@ -106,6 +106,7 @@ std::optional<WalkPlan> plan_walk(const Convolution& conv, const Request& reques
   plan.origin = scatters ? least<int64_t>(first, 0) : first;
   plan.end = scatters ? most(first + conv.out_length, conv.length) : first + conv.out_length;
   const int64_t extent = plan.end - plan.origin, steps = ceil_div(extent, conv.dilation);
+  if (is_mostly_gap(conv, extent)) return {};
   const int64_t phases = request.has_state ? conv.dilation : least(conv.dilation, extent);
 
   const int64_t walkers = conv.groups * conv.batch * phases * tiles * lanes;
@@ -166,6 +167,25 @@ std::optional<SpacedPlan> deal_vectors(const Convolution& conv, const Request& r
                     SmallDivider(in_row),
                     SmallDivider(conv.channels),
                     SmallDivider(parts)};
+}
+
+// Returns how many there are, before and behind the inner tiles.
+int64_t place_outer_tiles(GeneralPlan& plan, const Convolution& conv, int64_t tile) {
+  const auto windows_before = [&](int64_t position) {
+    return least(ceil_div(most<int64_t>(position + conv.pad, 0), conv.stride), conv.out_length);
+  };
+  plan.outer_step = most(tile, conv.stride);
+  const auto tiles_for = [&](int64_t windows) {
+    return windows ? (windows - 1) * conv.stride / plan.outer_step + 1 : 0;
+  };
+  const int64_t before = windows_before(plan.origin),
+                inside = windows_before(plan.origin + plan.inner_tiles * tile);
+  // The last tile of the head ends on its last window's start, and so short of the inner tiles.
+  plan.head_tiles = tiles_for(before);
+  plan.head =
+      (before - 1) * conv.stride - conv.pad + 1 - tile - (plan.head_tiles - 1) * plan.outer_step;
+  plan.tail = inside * conv.stride - conv.pad;
+  return plan.head_tiles + tiles_for(conv.out_length - inside);
 }
 
 }  // namespace
@@ -356,12 +376,14 @@ GeneralPlan plan_general(const Convolution& conv, const Request& request) {
                   conv.out_length <= conv.length && conv.activation.kind == Activation::kNone &&
                   !request.has_state && !request.has_taps;
   const bool stages = request.backward && !plan.mirrored;
-  // Backward tiles the inputs, and takes in the padding where windows begin or the state lies.
-  plan.origin = stages ? least<int64_t>(-conv.pad, 0) : 0;
+  // Backward tiles the inputs and the state, and takes in the windows that begin near them.
   const int64_t last_window = (conv.out_length - 1) * conv.stride - conv.pad;
-  const int64_t end = stages             ? most(conv.length, last_window + 1)
-                      : request.backward ? conv.length
-                                         : conv.out_length;
+  int64_t end = request.backward ? conv.length : conv.out_length;
+  if (stages) {
+    if (request.has_state || !is_mostly_gap(conv, conv.pad))
+      plan.origin = least<int64_t>(-conv.pad, 0);
+    if (!is_mostly_gap(conv, last_window)) end = most(end, last_window + 1);
+  }
   const int64_t extent = most<int64_t>(end - plan.origin, 1);
   const int64_t channels = request.backward ? conv.channels : conv.out_channels;
 
@@ -374,7 +396,9 @@ GeneralPlan plan_general(const Convolution& conv, const Request& request) {
   const int64_t tile_channels = 1 << plan.channel_bits,
                 tile = kGeneralPositions << plan.position_bits;
   const int64_t channel_tiles = ceil_div(channels, tile_channels);
-  plan.position_tiles = Divider(ceil_div(extent, tile));
+  plan.inner_tiles = ceil_div(extent, tile);
+  plan.position_tiles =
+      Divider(plan.inner_tiles + (stages ? place_outer_tiles(plan, conv, tile) : 0));
   plan.items = conv.batch * plan.position_tiles.divisor();
   plan.parts = plan.items;
   plan.multiplier = Divider(conv.out_channels / conv.channels);

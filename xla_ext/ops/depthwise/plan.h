@@ -37,6 +37,15 @@ inline bool is_causal(const Convolution& conv) {
          conv.channels == conv.out_channels;
 }
 
+// Whether a backward pass over `extent` positions would spend its time between the inputs and the
+// outputs, where a huge padding or dilation leaves nothing to do.
+inline bool is_mostly_gap(const Convolution& conv, int64_t extent) {
+  return extent > 2 * (conv.length + conv.out_length) + 1024;
+}
+
+// Past this a tile has too few runs, and their lanes share too few banks.
+inline constexpr int64_t kMaxTiledStride = 16;
+
 // ---- walk
 
 inline constexpr int kWalkThreads = 128;
@@ -198,12 +207,22 @@ inline constexpr int kSummedTaps = 8;        // reduced between two barriers
 struct GeneralPlan {
   device::Grid grid;
   int channel_bits, position_bits;
-  bool mirrored;   // backward: nothing is staged, and the sums stay in registers
-  int64_t origin;  // backward: the first input position, padding included
+  bool mirrored;  // backward: nothing is staged, and the sums stay in registers
+  // Backward, a row has `inner_tiles` from `origin` on, over the inputs. The bias's gradient takes
+  // each dy where its window begins, so the windows that begin elsewhere get tiles too, which lie
+  // `outer_step` apart: `head_tiles` from `head` on, and then the rest from `tail` on.
+  int64_t origin, inner_tiles, head, head_tiles, tail, outer_step;
   int64_t items, parts;
   Divider position_tiles, multiplier, stride;
   SmallDivider channel_tiles, blocks_per_tile, small_stride;
   int staged_taps, staged_length;  // backward: the cotangents that shared memory holds at once
+
+  JAX_OPS_INLINE int64_t start_of(int64_t tile) const {
+    if (tile < inner_tiles) return origin + (tile * kGeneralPositions << position_bits);
+    const int64_t outer = tile - inner_tiles;
+    return outer < head_tiles ? head + outer * outer_step
+                              : tail + (outer - head_tiles) * outer_step;
+  }
 };
 
 GeneralPlan plan_general(const Convolution& conv, const Request& request);

@@ -26,8 +26,6 @@ constexpr int64_t kOverSlideLength = 16;
 // Lines shorter than a vector are copied by single elements, which takes this many taps to repay.
 constexpr int64_t kShortLineWidth = 16;
 
-// Past this a tile has too few runs, and their lanes share too few banks.
-constexpr int64_t kMaxStride = 16;
 // Positions and channels are counted in 32 bits.
 constexpr int64_t kMaxCount = 1 << 28;
 
@@ -69,7 +67,7 @@ class Planner {
 
   std::optional<TiledPlan> plan() {
     const int64_t widest = widest_tile();
-    if (widest == 0) return {};
+    if (widest == 0 || is_mostly_gap(conv_, plan_.end - plan_.origin)) return {};
     const int64_t each = wanted_.input && !wanted_.parameters ? kMostRunsOfDxAlone : kMostRuns;
     for (int64_t runs = each * threads_; runs >= kWarp;
          runs -= runs > threads_ ? threads_ : kWarp) {
@@ -198,7 +196,7 @@ class Planner {
 
 std::optional<TiledPlan> plan_tiled(const Convolution& conv, const Request& request,
                                     Gradients wanted) {
-  if (conv.type == Type::kF64 || conv.dilation != 1 || conv.stride > kMaxStride) return {};
+  if (conv.type == Type::kF64 || conv.dilation != 1 || conv.stride > kMaxTiledStride) return {};
   if (request.has_state || request.has_taps) return {};
   if (request.backward && conv.activation.kind != Activation::kNone) return {};
   for (int64_t count : {conv.batch, conv.out_channels, conv.length, conv.out_length * conv.stride,

@@ -91,8 +91,10 @@ struct Dropout {
     V rate = arrays.rate
                  ? load_value(static_cast<const V*>(arrays.rate) + share.group * arrays.rate_stride)
                  : static_cast<V>(arrays.constant_rate);
+    // A rate of NaN keeps every element, and scales it by NaN.
+    const V unit = rate == rate ? 1 : rate;
     rate = rate > 0 ? least<V>(rate, 1) : 0;
-    const V scale = 1 / (1 - rate);
+    const V scale = unit / (1 - rate);
     const uint32_t threshold = static_cast<uint32_t>(rintf(static_cast<float>(rate) * 65536.f));
 
     Pack<uint16_t, N> drawn[kChunks] = {};

@@ -40,7 +40,7 @@ Bound read_bound(const Call& call, size_t slot, const char* name, const Groups& 
 
 // (key, origin?, minval?, maxval?) -> (y). A bound that is left out is an attribute.
 void handle_uniform(const Call& call) {
-  call.expect_slots(4, 1);
+  call.expect_slots(4, 1, {.operands = {2, 3}, .results = {0}});
   const Buffer& y = call.result(0, "y");
   require(is_float(y.type), "y must be a floating-point array");
   const Shape strides = call.integers("strides");
@@ -56,7 +56,7 @@ void handle_uniform(const Call& call) {
 
 // (key, origin?, x, rate?, residual?) -> (y, mask?). A rate that is left out is an attribute.
 void handle_dropout(const Call& call) {
-  call.expect_slots(5, 2);
+  call.expect_slots(5, 2, {.operands = {2, 4}, .results = {0}});
   const Buffer &x = call.operand(2, "x"), &rate = call.operands[3], &residual = call.operands[4];
   const Buffer &y = call.result(0, "y"), &mask = call.results[1];
   const Shape strides = call.integers("strides");
