@@ -33,7 +33,7 @@ needs = $(MODULE) $(VENV)/needs-$(EXTRAS)-$(1)
 bench: $(call needs,bench)
 	$(VENV)/bin/python -m bench $(ARGS)
 
-test: $(call needs,test)
+test: $(call needs,test) $(VENV)/compiler
 	$(VENV)/bin/python -m pytest --numprocesses auto --maxprocesses 4 $(ARGS)
 
 lint: $(call needs,test) $(call needs,lint)
@@ -74,3 +74,11 @@ $(MODULE): $(SOURCES) $(TOOLS)/installed
 $(VENV)/needs-$(EXTRAS)-%: pyproject.toml | $(MODULE)
 	$(PIP) "$(WHEEL)[$(EXTRAS)]" '$(JAX)' $(addprefix --group ,$(filter-out bench,$*))
 	touch $@
+
+# The plugin must have jaxlib's version.
+$(VENV)/compiler: $(VENV)/needs-$(EXTRAS)-test
+	rm -rf $@
+	$(VENV)/bin/python -c 'from jaxlib.version import __version__ as v; \
+	  print(f"jax-cuda13-pjrt=={v}\njax-cuda13-plugin=={v}")' >$@.txt
+	$(PIP) --no-deps --target $@ --constraint $@.txt --group compiler
+	mkdir -p $@

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 from jax.extend.mlir import ir
+from jax.extend.mlir.dialects import stablehlo
 from jax.interpreters import mlir
 
 from jax_ops._core import extension, sharding
@@ -77,6 +78,14 @@ def _attribute(value: Any) -> Any:
     return np.asarray(value, np.int64) if isinstance(value, tuple) else np.int64(value)
 
 
+def _fenced(values: Arrays) -> Arrays:
+    """Keeps XLA from joining a kernel with the slice before it or the update after it.
+
+    The kernel would get parts of other buffers: unaligned, or the same part twice.
+    """
+    return [stablehlo.OptimizationBarrierOp([value]).results[0] for value in values]
+
+
 def _custom_call(ctx: Any, operands: Arrays, call: Call, target: str) -> Arrays:
     structs, groups = call.structs(ctx.avals_in), call.groups(ctx.avals_in)
     outputs = list(ctx.avals_out)
@@ -103,12 +112,13 @@ def _custom_call(ctx: Any, operands: Arrays, call: Call, target: str) -> Arrays:
         "result_slots": tuple(result_slots),
         **call.kernel.attributes(*structs),
     }
+    fenced = _fenced if target == call.kernel.target else list
     results = jax.ffi.ffi_lowering(target, **options)(
         ctx.replace(avals_out=outputs),
-        *operands,
+        *fenced(operands),
         **{name: _attribute(value) for name, value in attributes.items()},
     )
-    return list(results)[: len(ctx.avals_out)]
+    return fenced(list(results)[: len(ctx.avals_out)])
 
 
 def lower(ctx: Any, *operands: Any, call: Call, platform: str, bind: sharding.Execute) -> Arrays:
