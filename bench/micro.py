@@ -27,6 +27,9 @@ def contest(row: Row, workload: Workload, rivals: bool) -> Prepared:
     functions |= {reference: workload.reference, "ours": workload.ours}
     calls = runner.calls(workload, functions, runner.cotangents(workload))
     programs = runner.compile_all(calls, row)
+    for (who, direction), program in programs.items():
+        if who != "reference":
+            row.column(who).bytes[direction] = runner.peak_bytes(program)
     tensor_cores = workload.work[0].operations > 0
     return Prepared(
         {key: program for key, program in programs.items() if key[0] != "reference"},

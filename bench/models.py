@@ -111,10 +111,7 @@ def _prepare(model: _Model, row: Row) -> Prepared:
     }
     programs = runner.compile_all(calls, row)
     for (column, _), program in programs.items():
-        sizes = runner.memory(program)
-        row.column(column).bytes["step"] = (
-            sizes.argument_size_in_bytes + sizes.output_size_in_bytes + sizes.temp_size_in_bytes
-        )
+        row.column(column).bytes["step"] = runner.peak_bytes(program)
     row.facts.update(
         shape=model.shape,
         parameters=sum(p.size for p in parameters),

@@ -28,6 +28,11 @@ def _times(row: Row, who: str) -> str:
     return _pair(row.us(who, direction) for direction in DIRECTIONS)
 
 
+def _memory_ratio(row: Row) -> str:
+    ours, usual = (row.columns.get(who, Column()).bytes for who in ("ours", "usual"))
+    return _pair(ours[d] / usual[d] for d in DIRECTIONS if d in ours and d in usual)
+
+
 def _remarks(row: Row, misses: Sequence[str]) -> Line:
     failed = [f"FAILED: {who}" for who, column in row.columns.items() if column.failure]
     return {"misses": "; ".join([*failed, *misses])}
@@ -61,6 +66,7 @@ def _cases(results: Results) -> Iterator[Line]:
             "JAX as usually written": _times(row, "usual"),
             "JAX, best spelling": _pair(verdicts.best_spelling(row, d) for d in DIRECTIONS),
             **{peer: _times(row, peer) for peer in PEERS},
+            "our memory over the usual": "" if results.machine["gpu"] else _memory_ratio(row),
             **_remarks(row, verdicts.target(row) if targets else []),
         }
 

@@ -107,6 +107,11 @@ def memory(program: Program) -> Any:
     return executable.memory_analysis()
 
 
+def peak_bytes(program: Program) -> int:
+    sizes = memory(program)
+    return sizes.argument_size_in_bytes + sizes.output_size_in_bytes + sizes.temp_size_in_bytes
+
+
 @jax.jit
 def _error(actual: jax.Array, expected: jax.Array) -> jax.Array:
     actual, expected = actual.astype(jnp.float32), expected.astype(jnp.float32)

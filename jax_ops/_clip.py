@@ -182,13 +182,17 @@ def _convert(x: jax.Array, dtype: np.dtype) -> jax.Array:
     return x.astype(dtype)
 
 
-@functools.partial(jax.jit, static_argnums=(1, 2, 3), inline=True)
+@functools.partial(jax.jit, static_argnums=(1, 2, 3, 4), inline=True)
 def _clip(
-    operands: Sequence[Any], kernel: Clip, dtype: np.dtype, implementation: Implementation
+    operands: Sequence[Any],
+    kernel: Clip,
+    dtype: np.dtype,
+    weak: bool,
+    implementation: Implementation,
 ) -> jax.Array:
     rank = max(x.ndim for x in present(operands))
     ready = [None if x is None else arguments.with_rank(_convert(x, dtype), rank) for x in operands]
-    return apply(kernel, *ready, implementation=implementation)[0]
+    return arguments.weakened(apply(kernel, *ready, implementation=implementation)[0], weak)
 
 
 def clip(
@@ -216,7 +220,7 @@ def clip(
     ]
     # A Python number promotes by its kind, whatever its size.
     kinds = [type(c)() if type(c) in (int, float) else c for c in present(fixed)]
-    dtype = jnp.result_type(x, *present(arrays), *kinds)
+    dtype, weak = jax.dtypes.result_type(x, *present(arrays), *kinds, return_weak_type_flag=True)
     if dtype not in arguments.FLOATS and getattr(dtype, "kind", None) not in ("i", "u"):
         raise TypeError(
             f"clip: x and its bounds promote to {dtype}, but must be integers, float16, bfloat16, "
@@ -233,4 +237,4 @@ def clip(
     if min is None and max is None:
         return x
     constants = Constants(*(None if c is None else _constant(c, dtype) for c in fixed))
-    return _clip((x, *arrays), Clip(constants), dtype, chosen)
+    return _clip((x, *arrays), Clip(constants), dtype, weak, chosen)

@@ -71,8 +71,8 @@ def _broadcast_jvp(shape: Shape, primals: Arrays, tangents: Arrays) -> tuple[jax
 
 @functools.partial(jax.jit, static_argnums=(1, 2), inline=True)
 def _expand(x: jax.Array, kernel: Broadcast, implementation: Implementation) -> jax.Array:
-    x = arguments.with_rank(x, len(kernel.shape))
-    return apply(kernel, x, implementation=implementation)[0]
+    (y,) = apply(kernel, arguments.with_rank(x, len(kernel.shape)), implementation=implementation)
+    return arguments.weakened(y, arguments.are_weak(x))
 
 
 def expand_as(

@@ -136,7 +136,8 @@ def _sizes(sections: Any, shape: Shape, axis: int) -> tuple[int, ...]:
 
 @functools.partial(jax.jit, static_argnums=(1, 2), inline=True)
 def _split(x: jax.Array, kernel: Split, implementation: Implementation) -> list[jax.Array]:
-    return list(apply(kernel, x, implementation=implementation))
+    weak = arguments.are_weak(x)
+    return [arguments.weakened(y, weak) for y in apply(kernel, x, implementation=implementation)]
 
 
 def split(

@@ -5,7 +5,6 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax import lax
 
 from jax_ops._conv.geometry import ACTIVATIONS, Activation
 from jax_ops._core import arguments
@@ -24,6 +23,13 @@ def operands(function: str, x: Any, weight: Any, bias: Any) -> tuple[jax.Array, 
                 "with no other type. Convert one with astype."
             )
     return x, weight, bias
+
+
+def in_type(dtype: np.dtype, x: jax.Array, *parameters: Any) -> list[Any]:
+    """The operands for a convolution that works in `dtype`. Only float64 takes no other type."""
+    if dtype == np.float64:
+        return jax.tree.map(lambda array: array.astype(dtype), [x, *parameters])
+    return [x.astype(dtype), *parameters]
 
 
 def check_ranks(
@@ -114,19 +120,3 @@ def activation_of(function: str, value: Any) -> Activation:
         f'{function}: activation must be None, "silu", "relu", "gelu", "gelu_tanh" or '
         f'("leaky_relu", slope), got {value!r:.80}.'
     )
-
-
-def precision_of(function: str, value: Any) -> Any:
-    """A `lax.Precision`, or a dot algorithm's name, with `jax.default_matmul_precision` applied."""
-    given = jax.config.jax_default_matmul_precision if value is None else value
-    if isinstance(given, str) and given in lax.DotAlgorithmPreset.__members__:
-        return given
-    sides = given if isinstance(given, list | tuple) and len(given) == 2 else [given]
-    try:
-        each = [lax.Precision(side.lower() if isinstance(side, str) else side) for side in sides]
-    except (ValueError, TypeError):
-        raise ValueError(
-            f'{function}: precision must be None, "default", "high", "highest" or a lax.Precision, '
-            f"got {value!r:.80}."
-        ) from None
-    return max(each, key=lambda precision: precision.value)

@@ -18,6 +18,17 @@ from jax_ops._core.autodiff import apply
 from jax_ops._core.kernel import Arrays, Implementation, Kernel, Result, Signature, Struct
 
 _NAME = "causal_conv1d"
+_MOST_POSITIONS = 2**31 - 2
+# Up to here a window is one small fusion. Past it, a scan's time does not grow with the reach.
+_LONGEST_WINDOW = 64
+
+
+def _differ(a: jax.Array, b: jax.Array) -> jax.Array:
+    """Compares the values of integers of any two types."""
+    if a.dtype == b.dtype:
+        return a != b
+    bits = np.dtype(f"uint{8 * max(a.dtype.itemsize, b.dtype.itemsize)}")
+    return (a.astype(bits) != b.astype(bits)) | ((a < 0) != (b < 0))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,13 +44,17 @@ class _Ages(Kernel):
         return Signature([(0, None), (0,)], [Result(ids.shape, np.dtype(np.int32), (0, None))])
 
     def plain(self, ids: jax.Array, initial: Any) -> Arrays:
-        first = ids[:, :1] if initial is None else initial[:, None].astype(ids.dtype)
-        changes = ids != jnp.concatenate([first, ids[:, :-1]], 1)
-        positions, never = lax.broadcasted_iota(np.int32, ids.shape, 1), np.int32(-self.limit)
-        window, padding = (1, self.limit), ((0, 0), (self.limit - 1, 0))
-        starts = jnp.where(changes, positions, never)
-        latest = lax.reduce_window(starts, never, lax.max, window, (1, 1), padding)
-        return [jnp.minimum(positions - latest, self.limit)]
+        changes = ids != jnp.concatenate([ids[:, :1], ids[:, :-1]], 1)
+        positions, never = lax.broadcasted_iota(np.int32, ids.shape, 1), np.int32(-1)
+        if initial is not None:
+            changes |= (positions == 0) & _differ(initial[:, None], ids[:, :1])
+        starts, limit = jnp.where(changes, positions, never), min(self.limit, _MOST_POSITIONS)
+        if limit <= _LONGEST_WINDOW:
+            window, padding = (1, limit), ((0, 0), (limit - 1, 0))
+            latest = lax.reduce_window(starts, never, lax.max, window, (1, 1), padding)
+        else:
+            latest = lax.cummax(starts, 1)
+        return [jnp.where(latest < 0, limit, jnp.minimum(positions - latest, limit))]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,10 +76,11 @@ class _FinalState(Kernel):
             state = jnp.zeros_like(x, shape=(*x.shape[:axis], kept, *x.shape[axis + 1 :]))
         if length == 0 or kept == 0:
             return [state]
-        ends = (
-            jnp.full(x.shape[0], length, np.int32) if lengths is None else lengths.astype(np.int32)
-        )
-        ends = jnp.clip(ends, 0, length)[:, None]
+        if lengths is None:
+            ends = jnp.full((x.shape[0], 1), length, np.int32)
+        else:
+            ends = jnp.clip(lengths, 0, min(_MOST_POSITIONS, jnp.iinfo(lengths.dtype).max))
+            ends = jnp.minimum(ends.astype(np.int32), length)[:, None]
         back = jnp.arange(kept, 0, -1, dtype=np.int32)[None]
         spread = functools.partial(jnp.expand_dims, axis=self.geometry.channel_axis)
         if lengths is None:
@@ -120,12 +136,19 @@ def _causal_conv1d(
         (final,) = dispatch.run(
             _FinalState(geometry), x, state, lengths, ages, implementation="xla"
         )
-    return y, final
+    return arguments.weakened(y, arguments.are_weak(x, weight, bias, state)), final
 
 
 def _integers(name: str, value: Any, shape: tuple[int, ...], meaning: str) -> jax.Array | None:
     if value is None:
         return None
+    if isinstance(value, np.ndarray) and value.dtype.kind in "iu" and value.size:
+        limits = jnp.iinfo(jax.dtypes.canonicalize_dtype(value.dtype))
+        if value.min() < limits.min or value.max() > limits.max:
+            raise ValueError(
+                f"{_NAME}: {name} holds {value.min()} to {value.max()}, which JAX would wrap to "
+                f"{limits.dtype}. Pass smaller numbers, or set jax_enable_x64."
+            )
     array = arguments.as_array(_NAME, name, value)
     if not jnp.issubdtype(array.dtype, jnp.integer):
         raise TypeError(f"{_NAME}: {name} has type {array.dtype}, but must hold integers.")

@@ -40,6 +40,8 @@ class Layer(NamedTuple):
     groups: int
     exact: bool
     activated: bool = False
+    # Whether x's type cannot hold the weight's gradient. cuDNN would round it to that type.
+    mixed: bool = False
 
     @classmethod
     def of(
@@ -168,8 +170,10 @@ def _wins_at_once(layer: Layer) -> bool:
 
 def reason_for_xla(layer: Layer, direction: Direction) -> str | None:
     """None for this package's kernel."""
-    if layer.is_unrounded:
+    if layer.is_unrounded and layer.groups == 1:  # cuDNN lets a NaN cross from group to group
         return "the kernels for true float32 and float64 are not tuned"
+    if layer.mixed and direction >= Direction.WEIGHT_GRADIENT:
+        return None
     if direction == Direction.BOTH_GRADIENTS:
         reason = reason_for_xla(layer, Direction.WEIGHT_GRADIENT)
         return reason if reason and not _wins_at_once(layer) else None

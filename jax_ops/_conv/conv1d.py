@@ -6,15 +6,17 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import ArrayLike
 
 from jax_ops._conv import arguments as checks
 from jax_ops._conv.dense import Dense
 from jax_ops._conv.depthwise import Depthwise
 from jax_ops._conv.geometry import Activation, Geometry
+from jax_ops._conv.precision import Precision, precision_of
 from jax_ops._core import arguments
 from jax_ops._core.autodiff import apply
-from jax_ops._core.kernel import Implementation, Struct
+from jax_ops._core.kernel import Implementation, Kernel
 
 _FAN_OUT = 8
 _JNP_MODES = {"zeros": None, "reflect": "reflect", "replicate": "edge", "circular": "wrap"}
@@ -25,7 +27,7 @@ class _Options(NamedTuple):
     groups: int
     padding_mode: str
     activation: Activation
-    precision: Any
+    precision: Precision
     implementation: Implementation
 
 
@@ -38,16 +40,21 @@ def _conv1d(x: jax.Array, weight: jax.Array, bias: Any, options: _Options) -> ja
         added = max(geometry.low, 0), max(geometry.high, 0)
         x = jnp.pad(x, geometry.ordered((0, 0), (0, 0), added), mode)
         geometry = geometry._replace(low=min(geometry.low, 0), high=min(geometry.high, 0))
-    dense = Dense(geometry, groups, precision, activation)
     # One channel fans out faster on tensor cores, wherever they may be used.
-    unrounded = dense.layer(1, Struct(x.shape, x.dtype), weight.shape).is_unrounded
-    fans_out = groups == 1 and weight.shape[0] >= _FAN_OUT and not unrounded
-    if weight.shape[1] != 1 or fans_out:
-        return apply(dense, x, weight, bias, implementation=implementation)[0]
-    kernel = Depthwise(geometry, activation)
-    return apply(
-        kernel, x, jnp.squeeze(weight, 1), bias, None, None, implementation=implementation
-    )[0]
+    dtype = precision.working_type(x, weight, rounds_weight=True)
+    unrounded = dtype == np.float64 or (dtype == np.float32 and precision.is_exact)
+    is_dense = weight.shape[1] != 1 or (
+        groups == 1 and weight.shape[0] >= _FAN_OUT and not unrounded
+    )
+    signal, *parameters = checks.in_type(
+        precision.working_type(x, weight, is_dense), x, weight, bias
+    )
+    kernel: Kernel = Dense(geometry, groups, precision, activation)
+    if not is_dense:
+        kernel = Depthwise(geometry, activation)
+        parameters = [jnp.squeeze(parameters[0], 1), parameters[1], None, None]
+    y = apply(kernel, signal, *parameters, implementation=implementation)[0]
+    return arguments.weakened(y.astype(x.dtype), arguments.are_weak(x, weight, bias))
 
 
 def _sides(padding: tuple[int, int] | str, length: int, reach: int, stride: int) -> tuple[int, int]:
@@ -86,7 +93,7 @@ def conv1d(
       data_format: `"NCL"` or `"NLC"`.
       padding_mode: `"zeros"`, `"reflect"`, `"replicate"` or `"circular"`.
       activation: None, `"silu"`, `"relu"`, `"gelu"`, `"gelu_tanh"` or `("leaky_relu", slope)`.
-      precision: as in `lax.conv_general_dilated`. Depthwise convolutions always use full precision.
+      precision: as in `lax.conv_general_dilated`. Depthwise convolutions never round an operand.
       implementation: `"auto"`, `"cuda"` or `"xla"`.
 
     Returns:
@@ -125,7 +132,7 @@ def conv1d(
         groups,
         padding_mode,
         checks.activation_of("conv1d", activation),
-        checks.precision_of("conv1d", precision),
+        precision_of("conv1d", precision),
         arguments.implementation_of("conv1d", implementation),
     )
     return _conv1d(x, weight, bias, options)

@@ -3,16 +3,16 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 
 from jax_ops._conv import plain
 from jax_ops._conv.choice import Direction, Layer, reason_for_xla
 from jax_ops._conv.geometry import Activation, Geometry
+from jax_ops._conv.precision import Precision
 from jax_ops._core.extension import native
 from jax_ops._core.kernel import (
     Arrays,
@@ -20,7 +20,6 @@ from jax_ops._core.kernel import (
     Kernel,
     Result,
     Run,
-    Shape,
     Signature,
     Struct,
     accumulator,
@@ -39,7 +38,7 @@ class _Dense(Kernel):
 
     geometry: Geometry
     groups: int
-    precision: Any
+    precision: Precision
     # Whether this is a transposed convolution, or one of its gradients.
     upsamples: bool = dataclasses.field(default=False, kw_only=True)
     # Whether this is a gradient of a convolution with an activation.
@@ -50,26 +49,22 @@ class _Dense(Kernel):
         return self.geometry.ordered(0, None, None)
 
     @property
-    def shared(self) -> tuple[Geometry, int, Any]:
+    def shared(self) -> tuple[Geometry, int, Precision]:
         return self.geometry, self.groups, self.precision
-
-    @property
-    def exact(self) -> bool:
-        """Whether float32 must not be rounded to TF32."""
-        return self.precision not in (lax.Precision.DEFAULT, lax.Precision.HIGH, "TF32_TF32_F32")
 
     @property
     def is_one_dimensional(self) -> bool:
         """Where "auto" may pick XLA, the usual call is as fast, and cannot lose to itself."""
-        is_plain = self.groups == 1 and min(self.geometry.low, self.geometry.high) >= 0
-        return is_plain and not self.upsamples
+        return self.groups == 1 and not self.upsamples
 
     def attributes(self, *operands: Struct | None) -> dict[str, Any]:
-        return {**self.geometry.attributes(Activation()), "sets": self.groups, "exact": self.exact}
+        own = {"sets": self.groups, "exact": self.precision.is_exact}
+        return self.geometry.attributes(Activation()) | own
 
-    def layer(self, groups: int, x: Struct, weight: Shape) -> Layer:
-        layer = Layer.of(groups, x, weight, self.geometry, self.groups, self.exact)
-        return layer._replace(activated=self.activated)
+    def layer(self, groups: int, x: Struct, weight: Struct) -> Layer:
+        exact = self.precision.is_exact
+        layer = Layer.of(groups, x, weight.shape, self.geometry, self.groups, exact)
+        return layer._replace(activated=self.activated, mixed=plain.is_mixed(x, weight))
 
     def packed_bytes(self, groups: int, signal: Struct, weight: Struct, transposed: bool) -> int:
         sides = weight.shape[0] // self.groups, weight.shape[1]
@@ -79,34 +74,8 @@ class _Dense(Kernel):
         )
 
     def linear(self, x: jax.Array, weight: jax.Array) -> jax.Array:
-        shape = self.geometry.out_shape(x.shape, weight.shape[0], weight.shape[2])
-        if 0 in shape or 0 in x.shape:
-            return jnp.zeros_like(x, shape=shape)
-        precision = lax.Precision.HIGHEST if self.exact else lax.Precision.DEFAULT
-        if self.is_one_dimensional:
-            return plain.one_dimensional(x, weight, self.geometry, precision)
-        return plain.height_one(x, weight, self.geometry, self.groups, precision)
-
-
-def _in_working_type(
-    function: Callable[..., jax.Array], signal: jax.Array, *others: Any
-) -> jax.Array:
-    """`function`, computed in the accumulator's type and left unrounded.
-
-    A GPU computes in the signal's type instead: only then does cuDNN run at full speed and take in
-    the bias.
-    """
-    wide = accumulator(signal.dtype)
-
-    def in_type(dtype: Any, *arrays: Any) -> jax.Array:
-        return function(*jax.tree.map(lambda x: x.astype(dtype), arrays)).astype(wide)
-
-    if signal.dtype == wide:
-        return in_type(wide, signal, *others)
-    narrow = functools.partial(in_type, signal.dtype)
-    return lax.platform_dependent(
-        signal, *others, cuda=narrow, rocm=narrow, default=functools.partial(in_type, wide)
-    )
+        precision, flat = self.precision.for_lax, self.is_one_dimensional
+        return plain.dense(x, weight, self.geometry, self.groups, precision, flat)
 
 
 def bias_gradient(run: Run, dy: jax.Array, geometry: Geometry, bias: Struct) -> jax.Array:
@@ -130,20 +99,20 @@ class Dense(_Dense):
     def attributes(self, *operands: Struct | None) -> dict[str, Any]:
         return {**super().attributes(), **self.geometry.attributes(self.activation)}
 
-    def layer(self, groups: int, x: Struct, weight: Shape) -> Layer:
+    def layer(self, groups: int, x: Struct, weight: Struct) -> Layer:
         return super().layer(groups, x, weight)._replace(activated=self.activation.name is not None)
 
     def workspace(self, groups: int, x: Struct, weight: Struct, bias: Any) -> int:
         return self.packed_bytes(groups, x, weight, False)
 
     def preference(self, groups: int, x: Struct, weight: Struct, bias: Any) -> str | None:
-        return reason_for_xla(self.layer(groups, x, weight.shape), Direction.FORWARD)
+        return reason_for_xla(self.layer(groups, x, weight), Direction.FORWARD)
 
     def plain(self, x: jax.Array, weight: jax.Array, bias: Any) -> Arrays:
         def affine(x: jax.Array, weight: jax.Array, bias: Any) -> jax.Array:
             return plain.add_bias(self.linear(x, weight), bias, self.geometry)
 
-        before = _in_working_type(affine, x, weight, bias)
+        before = plain.in_working_type(affine, x, weight, bias)
         return [self.activation.apply(before), before if self.saves else None]
 
     def forward(self, run: Run, operands: Arrays, wanted: Sequence[bool]) -> tuple[Arrays, Any]:
@@ -161,7 +130,7 @@ class Dense(_Dense):
                 dy.dtype
             )
         activated = before is not None
-        if wanted[0] and wanted[1] and self.layer(1, wanted[0], weight.shape).shares_backward:
+        if wanted[0] and wanted[1] and self.layer(1, wanted[0], weight).shares_backward:
             return run(Backward(*self.shared, wanted[2], activated=activated), x, weight, dy)
         dx = dweight = dbias = None
         if wanted[0]:
@@ -197,7 +166,7 @@ class InputGradient(_Dense):
         return self.packed_bytes(groups, dy, weight, True)
 
     def preference(self, groups: int, dy: Struct, weight: Struct, bias: Any) -> str | None:
-        layer = self.layer(groups, self.input_of(dy, weight), weight.shape)
+        layer = self.layer(groups, self.input_of(dy, weight), weight)
         return reason_for_xla(layer, Direction.INPUT_GRADIENT)
 
     def plain(self, dy: jax.Array, weight: jax.Array, bias: Any) -> Arrays:
@@ -206,7 +175,7 @@ class InputGradient(_Dense):
             (dx,) = jax.vjp(lambda x: self.linear(x, weight), x)[1](dy)
             return plain.add_bias(dx, bias, self.geometry)
 
-        return [_in_working_type(transpose, dy, weight, bias)]
+        return [plain.in_working_type(transpose, dy, weight, bias)]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -250,7 +219,7 @@ class WeightGradient(_Dense):
         return native.correlation_workspace(windows, bounded(groups * sums), x.dtype.itemsize == 8)
 
     def preference(self, groups: int, x: Struct, dy: Struct) -> str | None:
-        return reason_for_xla(self.layer(groups, x, self.weight.shape), Direction.WEIGHT_GRADIENT)
+        return reason_for_xla(self.layer(groups, x, self.weight), Direction.WEIGHT_GRADIENT)
 
     def plain(self, x: jax.Array, dy: jax.Array) -> Arrays:
         def correlate(x: jax.Array, dy: jax.Array) -> jax.Array:
@@ -258,8 +227,10 @@ class WeightGradient(_Dense):
             return jax.vjp(functools.partial(self.linear, x), weight)[1](dy)[0]
 
         wide = dy.astype(accumulator(dy.dtype))
+        if plain.is_mixed(x, self.weight):
+            x, dy = x.astype(wide.dtype), wide
         return [
-            _in_working_type(correlate, x, dy),
+            plain.in_working_type(correlate, x, dy),
             wide.sum((0, self.geometry.length_axis)) if self.bias else None,
         ]
 
@@ -287,7 +258,7 @@ class Backward(_Dense):
         return max(first.workspace(groups, dy, weight, None), second.workspace(groups, x, dy))
 
     def preference(self, groups: int, x: Struct, weight: Struct, dy: Struct) -> str | None:
-        return reason_for_xla(self.layer(groups, x, weight.shape), Direction.BOTH_GRADIENTS)
+        return reason_for_xla(self.layer(groups, x, weight), Direction.BOTH_GRADIENTS)
 
     def plain(self, x: jax.Array, weight: jax.Array, dy: jax.Array) -> Arrays:
         first, second = self.halves(x, weight)

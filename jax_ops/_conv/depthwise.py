@@ -11,6 +11,7 @@ from jax import lax
 from jax_ops._conv import plain
 from jax_ops._conv.dense import bias_gradient
 from jax_ops._conv.geometry import Activation, Geometry
+from jax_ops._conv.trim import pad_length
 from jax_ops._core.call import fill, present
 from jax_ops._core.extension import native
 from jax_ops._core.kernel import (
@@ -48,25 +49,10 @@ class _Depthwise(Kernel):
         )
         assert x is not None and weight is not None
         geometry, taps = self.geometry, operands[4]
-        shape = geometry.out_shape(x.shape, *weight.shape)
         if state is not None:
             x = jnp.concatenate([state, x], geometry.length_axis)
             geometry = geometry._replace(low=0)
-
-        def slices(x: jax.Array, weight: jax.Array) -> jax.Array:
-            return plain.shifted_slices(x, weight, geometry, taps)
-
-        def library(x: jax.Array, weight: jax.Array) -> jax.Array:
-            groups = x.shape[geometry.channel_axis]
-            return plain.height_one(x, weight[:, None], geometry, groups, lax.Precision.HIGHEST)
-
-        if 0 in shape or 0 in x.shape:
-            y = jnp.zeros_like(x, shape=shape)
-        elif taps is not None or geometry.dilation > 1 or plain.breaks_groups(x, weight):
-            # cuDNN is slow on a dilated layer, and spreads a NaN to the channels beside it.
-            y = slices(x, weight)
-        else:
-            y = lax.platform_dependent(x, weight, cuda=library, rocm=library, default=slices)
+        y = plain.depthwise(x, weight, geometry, taps)
         return self.activation.apply(plain.add_bias(y, bias, geometry))
 
 
@@ -94,13 +80,17 @@ class Depthwise(_Depthwise):
         dy, dfollowing = cotangents
         gradients: list[Any] = [None] * 4
         if dy is not None:
-            which = tuple(x is not None for x in wanted[:4])
-            gradients = list(
-                run(DepthwiseBackward(self.geometry, self.activation, which), *saved, dy)
-            )
+            activation, (x, weight, *others) = self.activation, saved
+            if activation.name and min(self.geometry.stride, weight.shape[1]) > native.tiled_stride:
+                # The kernels for a long stride take no activation, so it is undone here, unrounded.
+                activation, x = Activation(), x.astype(accumulator(x.dtype))
+                before, _ = run(Depthwise(self.geometry, activation), x, weight, *others)
+                (dy,) = jax.vjp(self.activation.apply, before)[1](dy.astype(x.dtype))
+            kernel = DepthwiseBackward(self.geometry, activation, tuple(map(bool, wanted[:4])))
+            gradients = list(run(kernel, x, weight, *others, dy))
         if dfollowing is not None:
             axis, kept = self.geometry.length_axis, self.geometry.low
-            moved = lax.split(plain.pad_length(dfollowing, axis, 1, 0), (kept, 1), axis)
+            moved = lax.split(pad_length(dfollowing, axis, 1, 0), (kept, 1), axis)
             for slot, extra in zip((3, 0), moved, strict=True):
                 gradients[slot] = extra if gradients[slot] is None else gradients[slot] + extra
         return [*gradients, None]

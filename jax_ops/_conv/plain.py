@@ -1,5 +1,7 @@
 """Convolutions in plain JAX, each in the spelling that XLA runs fastest."""
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -7,19 +9,48 @@ import jax.numpy as jnp
 from jax import lax
 
 from jax_ops._conv.geometry import Geometry
+from jax_ops._conv.trim import pad_length, trimmed, without_tail
+from jax_ops._core.kernel import Arrays, accumulator
 
-# A wider depthwise kernel is summed in a loop, which compiles in constant time.
-_MAX_UNROLLED_WIDTH = 32
+# A wider depthwise kernel is summed in a loop, which compiles in constant time. A CPU turns to it
+# sooner, because its gradient of the unrolled sum keeps an array for each tap.
+_MAX_UNROLLED_WIDTH, _MAX_UNROLLED_ON_CPU = 32, 4
+# Past any of these, a CPU's convolution is faster than a pass over the output for each tap.
+_MAX_SLICED_WIDTH, _MAX_SLICED_STRIDE, _MAX_SLICED_MULTIPLIER = 64, 4, 4
 
 
-def pad_length(x: jax.Array, axis: int, low: int, high: int) -> jax.Array:
-    """Zero padding, or cropping, along one axis. A crop may reach into the other side's padding."""
-    for part in (max, min):
-        config = [(0, 0, 0)] * x.ndim
-        config[axis] = (part(low, 0), part(high, 0), 0)
-        if any(config[axis]):
-            x = lax.pad(x, jnp.zeros((), x.dtype), config)
-    return x
+def is_mixed(signal: Any, *parameters: Any) -> bool:
+    """Whether `signal` has 16 bits, and a parameter's gradient must not pass through its type."""
+    others = (x.dtype for x in parameters if x is not None)
+    return signal.dtype.itemsize == 2 and any(dtype != signal.dtype for dtype in others)
+
+
+def in_working_type(
+    function: Callable[..., jax.Array], signal: jax.Array, *others: Any
+) -> jax.Array:
+    """`function`, computed in the accumulator's type and left unrounded.
+
+    A GPU computes in the signal's type instead: only then does cuDNN run at full speed and take in
+    the bias. The gradients of parameters of another type are still computed wide.
+    """
+    wide = accumulator(signal.dtype)
+
+    def in_type(dtype: Any, *arrays: Any) -> jax.Array:
+        return function(*jax.tree.map(lambda x: x.astype(dtype), arrays)).astype(wide)
+
+    if signal.dtype == wide:
+        return in_type(wide, signal, *others)
+    narrow, widely = (functools.partial(in_type, dtype) for dtype in (signal.dtype, wide))
+    mixed = jax.custom_jvp(lambda *arrays: narrow(*arrays))
+
+    @mixed.defjvp
+    def derivative(primals: Arrays, tangents: Arrays) -> tuple[jax.Array, jax.Array]:
+        y, by_signal = jax.jvp(lambda x: narrow(x, *primals[1:]), primals[:1], tangents[:1])
+        _, by_others = jax.jvp(functools.partial(widely, primals[0]), primals[1:], tangents[1:])
+        return y, by_signal + by_others
+
+    on_gpu = mixed if is_mixed(signal, *others) else narrow
+    return lax.platform_dependent(signal, *others, cuda=on_gpu, rocm=on_gpu, default=widely)
 
 
 def add_bias(y: jax.Array, bias: jax.Array | None, geometry: Geometry) -> jax.Array:
@@ -36,79 +67,96 @@ def breaks_groups(*arrays: jax.Array) -> bool:
     return any(mesh.shape[name] > 1 for mesh in meshes for name in mesh.auto_axes)
 
 
-def height_one(
-    x: jax.Array,
-    weight: jax.Array,
-    geometry: Geometry,
-    groups: int,
-    precision: Any,
+def _lax_convolution(
+    x: jax.Array, weight: jax.Array, geometry: Geometry, groups: int, precision: Any, flat: bool
 ) -> jax.Array:
-    """As a 2-D convolution, which XLA runs far faster if it has groups or upsamples."""
+    """If not `flat`, as a 2-D convolution of height 1."""
     if groups > 1 and breaks_groups(x, weight):
-        pairs = zip(
-            jnp.split(x, groups, geometry.channel_axis), jnp.split(weight, groups), strict=True
-        )
-        return jnp.concatenate(
-            [height_one(*pair, geometry, 1, precision) for pair in pairs], geometry.channel_axis
-        )
-    layout = "NHWC" if geometry.channels_last else "NCHW"
-    low, high = geometry.low, geometry.high
-    if min(low, high) < 0:
-        x, low, high = pad_length(x, geometry.length_axis, low, high), 0, 0
+        axis = geometry.channel_axis
+        pairs = zip(jnp.split(x, groups, axis), jnp.split(weight, groups), strict=True)
+        pieces = [_lax_convolution(*pair, geometry, 1, precision, flat) for pair in pairs]
+        return jnp.concatenate(pieces, axis)
+    height, axes = ((), "W") if flat else ((1,), "HW")
+    layout = f"N{axes}C" if geometry.channels_last else f"NC{axes}"
     y = lax.conv_general_dilated(
-        jnp.expand_dims(x, geometry.length_axis),
-        jnp.expand_dims(weight, 2),
-        window_strides=(1, geometry.stride),
-        padding=((0, 0), (low, high)),
-        rhs_dilation=(1, geometry.dilation),
-        dimension_numbers=(layout, "OIHW", layout),
+        x if flat else jnp.expand_dims(x, geometry.length_axis),
+        weight if flat else jnp.expand_dims(weight, 2),
+        window_strides=(*height, geometry.stride),
+        padding=[(0, 0)] * len(height) + [(geometry.low, geometry.high)],
+        rhs_dilation=(*height, geometry.dilation),
+        dimension_numbers=(layout, f"OI{axes}", layout),
         feature_group_count=groups,
         precision=precision,
     )
-    return jnp.squeeze(y, geometry.length_axis)
+    return y if flat else jnp.squeeze(y, geometry.length_axis)
 
 
-def one_dimensional(
-    x: jax.Array, weight: jax.Array, geometry: Geometry, precision: Any
+def _on_cpu(
+    x: jax.Array, weight: jax.Array, geometry: Geometry, groups: int, precision: Any
 ) -> jax.Array:
-    """The call as users write it, for a layer with no groups and no cropping."""
-    layout = "NWC" if geometry.channels_last else "NCW"
-    return lax.conv_general_dilated(
-        x,
-        weight,
-        window_strides=(geometry.stride,),
-        padding=((geometry.low, geometry.high),),
-        rhs_dilation=(geometry.dilation,),
-        dimension_numbers=(layout, "OIW", layout),
-        precision=precision,
+    """Group by group: XLA would multiply each by all the others, and let a NaN through."""
+    x, geometry = without_tail(x, weight.shape[2], geometry)
+    convolve = functools.partial(
+        _lax_convolution, geometry=geometry, groups=1, precision=precision, flat=True
     )
+    if groups == 1:
+        return convolve(x, weight)
+    axis, outs = geometry.channel_axis, weight.shape[0] // groups
+
+    def add_group(y: jax.Array, group: Arrays) -> tuple[jax.Array, None]:
+        index, *operands = group
+        return lax.dynamic_update_slice_in_dim(y, convolve(*operands), index * outs, axis), None
+
+    inputs = x.reshape(*x.shape[:axis], groups, weight.shape[1], *x.shape[axis + 1 :])
+    each = (
+        jnp.arange(groups),
+        jnp.moveaxis(inputs, axis, 0),
+        weight.reshape(groups, outs, *weight.shape[1:]),
+    )
+    y = jnp.zeros_like(x, shape=geometry.out_shape(x.shape, groups * outs, weight.shape[2]))
+    return lax.scan(add_group, y, each)[0]
 
 
-def shifted_slices(
-    x: jax.Array, weight: jax.Array, geometry: Geometry, taps: jax.Array | None = None
+def dense(
+    x: jax.Array, weight: jax.Array, geometry: Geometry, groups: int, precision: Any, flat: bool
 ) -> jax.Array:
-    """A depthwise convolution as a sum over its taps; `weight` is [channels, width].
+    """A GPU runs a convolution with groups, or one that upsamples, far faster if not `flat`."""
 
-    `taps` is [batch, length]: how many of each window's last taps count.
-    """
+    def convolve(x: jax.Array, weight: jax.Array, geometry: Geometry) -> jax.Array:
+        options = {"geometry": geometry, "groups": groups, "precision": precision}
+        return lax.platform_dependent(
+            x,
+            weight,
+            cpu=functools.partial(_on_cpu, **options),
+            default=functools.partial(_lax_convolution, **options, flat=flat),
+        )
+
+    return trimmed(convolve, x, weight, geometry)
+
+
+def _shifted_slices(
+    x: jax.Array, weight: jax.Array, geometry: Geometry, taps: jax.Array | None, unrolled: int
+) -> jax.Array:
+    """A depthwise convolution as a sum over its taps, in a loop if it has over `unrolled`."""
     axis, (channels, width) = geometry.length_axis, weight.shape
+    multiplier = channels // x.shape[geometry.channel_axis]
     extent = (geometry.out_length(x.shape[axis], width) - 1) * geometry.stride + 1
     x = pad_length(x, axis, geometry.low, geometry.high)
-    if channels != x.shape[geometry.channel_axis]:
-        x = jnp.repeat(x, channels // x.shape[geometry.channel_axis], geometry.channel_axis)
 
     def term(tap: Any, span: jax.Array, weights: jax.Array) -> jax.Array:
         inputs = lax.slice_in_dim(span, 0, None, geometry.stride, axis)
         if taps is not None:
             counts = jnp.expand_dims(taps.astype(jnp.int32), geometry.channel_axis)
             inputs = jnp.where(counts >= width - tap, inputs, 0)
+        if multiplier > 1:
+            inputs = jnp.repeat(inputs, multiplier, geometry.channel_axis)
         return inputs * geometry.per_channel(weights)
 
     def fixed(tap: int) -> jax.Array:
         start = tap * geometry.dilation
         return term(tap, lax.slice_in_dim(x, start, start + extent, 1, axis), weight[:, tap])
 
-    if width <= _MAX_UNROLLED_WIDTH:
+    if width <= unrolled:
         return sum(map(fixed, range(1, width)), fixed(0))
 
     @jax.checkpoint
@@ -118,3 +166,36 @@ def shifted_slices(
         return total + term(tap, span, weights), None
 
     return lax.scan(add, fixed(0), (jnp.arange(1, width, dtype=jnp.int32), weight.T[1:]))[0]
+
+
+def depthwise(
+    x: jax.Array, weight: jax.Array, geometry: Geometry, taps: jax.Array | None
+) -> jax.Array:
+    """`weight` is [channels, width], and `taps` how many of each window's last taps count."""
+
+    def convolve(x: jax.Array, weight: jax.Array, geometry: Geometry) -> jax.Array:
+        groups, (outs, width) = x.shape[geometry.channel_axis], weight.shape
+        needs_slices = taps is not None or breaks_groups(x, weight)
+
+        def slices(x: jax.Array, weight: jax.Array) -> jax.Array:
+            return _shifted_slices(x, weight, geometry, taps, _MAX_UNROLLED_WIDTH)
+
+        def on_cpu(x: jax.Array, weight: jax.Array) -> jax.Array:
+            is_light = width <= _MAX_SLICED_WIDTH and outs <= _MAX_SLICED_MULTIPLIER * groups
+            if needs_slices or (is_light and geometry.stride <= _MAX_SLICED_STRIDE):
+                unrolled = _MAX_UNROLLED_ON_CPU * groups // outs
+                return _shifted_slices(x, weight, geometry, taps, max(unrolled, 1))
+            return _on_cpu(x, weight[:, None], geometry, groups, lax.Precision.HIGHEST)
+
+        def on_gpu(x: jax.Array, weight: jax.Array) -> jax.Array:
+            # cuDNN is slow on a dilated layer, and spreads a NaN to the channels beside it.
+            if needs_slices or geometry.dilation > 1:
+                return slices(x, weight)
+            precision = lax.Precision.HIGHEST
+            return _lax_convolution(x, weight[:, None], geometry, groups, precision, flat=False)
+
+        return lax.platform_dependent(
+            x, weight, cpu=on_cpu, cuda=on_gpu, rocm=on_gpu, default=slices
+        )
+
+    return trimmed(convolve, x, weight, geometry)

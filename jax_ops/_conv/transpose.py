@@ -12,6 +12,7 @@ from jax_ops._conv import arguments as checks
 from jax_ops._conv.dense import DenseTranspose
 from jax_ops._conv.depthwise import DepthwiseTranspose
 from jax_ops._conv.geometry import Activation, Geometry
+from jax_ops._conv.precision import precision_of
 from jax_ops._core import arguments
 from jax_ops._core.autodiff import apply
 from jax_ops._core.kernel import Implementation
@@ -25,12 +26,16 @@ def _transpose(
 ) -> jax.Array:
     if x.ndim == 2:
         return _transpose(x[None], weight, bias, kernel, chosen)[0]
-    if weight.shape[:2] != (kernel.groups, 1):
-        return apply(kernel, x, weight, bias, implementation=chosen)[0]
-    depthwise = DepthwiseTranspose(kernel.geometry, Activation(), kernel.length)
-    return apply(
-        depthwise, None, jnp.squeeze(weight, 1), bias, None, None, x, implementation=chosen
-    )[0]
+    is_dense = weight.shape[:2] != (kernel.groups, 1)
+    dtype = kernel.precision.working_type(x, weight, rounds_weight=is_dense)
+    signal, taps, offsets = checks.in_type(dtype, x, weight, bias)
+    if is_dense:
+        y = apply(kernel, signal, taps, offsets, implementation=chosen)[0]
+    else:
+        depthwise = DepthwiseTranspose(kernel.geometry, Activation(), kernel.length)
+        operands = None, jnp.squeeze(taps, 1), offsets, None, None, signal
+        y = apply(depthwise, *operands, implementation=chosen)[0]
+    return arguments.weakened(y.astype(x.dtype), arguments.are_weak(x, weight, bias))
 
 
 def _trims(padding: tuple[int, int] | str, excess: int) -> tuple[int, int]:
@@ -109,7 +114,5 @@ def conv_transpose1d(
             f"gives only {whole}. Trim fewer."
         )
     geometry = Geometry(stride, dilation, low, high - extra, data_format == "NLC")
-    kernel = DenseTranspose(
-        geometry, groups, checks.precision_of(_NAME, precision), whole - low - high
-    )
+    kernel = DenseTranspose(geometry, groups, precision_of(_NAME, precision), whole - low - high)
     return _transpose(x, weight, bias, kernel, arguments.implementation_of(_NAME, implementation))

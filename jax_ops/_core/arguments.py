@@ -1,6 +1,8 @@
 """Checks of public arguments. Each error names the function, the argument and its value."""
 
+import math
 import operator
+import sys
 from collections.abc import Collection
 from typing import Any, cast
 
@@ -126,12 +128,27 @@ def is_host_scalar(value: Any) -> bool:
 
 def rounded(value: Any, dtype: Any) -> np.ndarray:
     """A host scalar as `dtype`; one beyond a floating-point type's range becomes infinite."""
+    if isinstance(value, int) and abs(value) > sys.float_info.max:
+        value = math.inf if value > 0 else -math.inf
     with np.errstate(over="ignore"):
         return np.asarray(float(value)).astype(dtype)
 
 
+def weakened(y: jax.Array, weak: bool) -> jax.Array:
+    """If `weak`, `y` with a type that yields to another array's, as a Python number's does."""
+    if not weak:
+        return y
+    return jax.lax.convert_element_type_p.bind(y, new_dtype=y.dtype, weak_type=True, sharding=None)
+
+
+def are_weak(*arrays: Any) -> bool:
+    return all(x is None or jax.typeof(x).weak_type for x in arrays)
+
+
 def is_readable(value: Any) -> bool:
     """Whether this process can look at `value` now."""
+    if isinstance(value, list | tuple):
+        return all(map(is_readable, value))
     if isinstance(value, jax.core.Tracer):
         return False
     return not isinstance(value, jax.Array) or value.is_fully_addressable

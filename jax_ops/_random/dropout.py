@@ -46,12 +46,14 @@ class Dropout(stream.RandomKernel):
     def plain(self, key: jax.Array, origin: Any, x: jax.Array, rate: Any, residual: Any) -> Arrays:
         wide = accumulator(x.dtype)
         rate = jnp.asarray(self.rate, wide) if rate is None else rate
+        # A rate of NaN keeps every element, and scales it by NaN.
+        unit = jnp.where(jnp.isnan(rate), rate, 1)
         rate = jnp.where(rate > 0, jnp.minimum(rate, 1), 0)
         threshold = jnp.rint(rate.astype(np.float32) * 65536).astype(np.uint32)
         draws = self.draw(key, origin, stream.DROPOUT_TAG, x.shape, 16)
         kept = jnp.broadcast_to(draws.astype(np.uint32) >= threshold, x.shape)
         # At rate 1 an infinite scale would turn the gradient's zeros into NaN.
-        scale = 1 / jnp.where(rate < 1, 1 - rate, 1)
+        scale = unit / jnp.where(rate < 1, 1 - rate, 1)
         y = jnp.where(kept, x.astype(wide) * scale, 0)
         return [
             y if residual is None else y + residual.astype(wide),
@@ -89,17 +91,18 @@ def _dropout(
 ) -> Arrays:
     if rate is not None:
         rate = lax.stop_gradient(rate).astype(accumulator(x.dtype))
-    return apply(
+    y, mask = apply(
         kernel, stream.key_words(key), None, x, rate, residual, implementation=implementation
     )
+    return arguments.weakened(y, arguments.are_weak(x, residual)), mask
 
 
 def _rate(rate: Any) -> tuple[float, jax.Array | None]:
     """The rate as a constant, or as an operand."""
     array = None if arguments.is_host_scalar(rate) else arguments.as_array("dropout", "rate", rate)
-    if np.iscomplexobj(rate) or (array is not None and array.ndim):
+    if (array is not None and array.ndim) or np.iscomplexobj(rate):
         raise TypeError(f"dropout: rate must be a real scalar, got {rate!r:.80}.")
-    if arguments.is_readable(rate) and not 0 <= float(rate) <= 1:
+    if arguments.is_readable(rate) and not 0 <= arguments.rounded(rate, np.float64) <= 1:
         raise ValueError(f"dropout: rate must be in [0, 1], got {rate}.")
     return float(rate) if array is None else 0.0, array
 
@@ -180,7 +183,7 @@ def dropout(
     dtype = x.dtype if added is None else added.dtype
 
     if arguments.flag("dropout", "deterministic", deterministic):
-        y = x if added is None else x.astype(dtype) + added
+        y = x if added is None else (x if x.dtype == dtype else x.astype(dtype)) + added
         return (y, jnp.ones_like(x, bool)) if with_mask else y
     kernel = Dropout(stream.row_major_strides(x.shape, shared), dtype, constant, with_mask)
     y, mask = _dropout(stream.checked_key("dropout", key), x, traced, added, kernel, chosen)

@@ -167,6 +167,19 @@ def _float_type(dtype: Any) -> np.dtype:
     return np.dtype(canonical)
 
 
+def _finite(name: str, bound: Any, dtype: np.dtype) -> np.ndarray:
+    with np.errstate(over="ignore"):
+        is_number = arguments.is_host_scalar(bound)
+        value = arguments.rounded(bound, dtype) if is_number else np.asarray(bound).astype(dtype)
+    if not np.isfinite(value).all():
+        raise ValueError(
+            f"uniform: {name} must be finite in {dtype}, whose largest value is "
+            f"{float(jnp.finfo(dtype).max):g}, got {bound!r:.80}. Pass a smaller bound or a wider "
+            "dtype."
+        )
+    return value
+
+
 def uniform(
     key: ArrayLike,
     shape: int | Sequence[int] = (),
@@ -209,11 +222,10 @@ def uniform(
             )
         constants.append(float(value) if fixed else 0.0)
         arrays.append(None if fixed else value)
-        values.append(value if fixed else bound)
-    if all(map(arguments.is_readable, values)):
-        low, high = (np.asarray(value).astype(kind) for value in values)
-        if (low > high).any():
-            raise ValueError(f"uniform: minval must not exceed maxval, got {minval} and {maxval}.")
+        if arguments.is_readable(bound):
+            values.append(_finite(name, bound, kind))
+    if len(values) == 2 and (values[0] > values[1]).any():
+        raise ValueError(f"uniform: minval must not exceed maxval, got {minval} and {maxval}.")
 
     placement = _placement(out_sharding, sizes)
     if placement and isinstance(placement.mesh, Mesh) and jax.sharding.get_abstract_mesh().empty:
