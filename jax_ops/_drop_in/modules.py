@@ -16,6 +16,11 @@ _TAG = "jax_ops.accelerate"
 _RETURNED = object()  # holds the place of an NNX object in a result
 
 
+def is_instance(value: Any, library: str, name: str) -> bool:
+    """Without importing the library: if nobody has, `value` cannot be one of its objects."""
+    return isinstance(value, getattr(sys.modules.get(library), name, ()))
+
+
 def as_tree(fn: Callable[..., Any]) -> Any:
     """`fn` as a pytree that shows the objects bound to it."""
     if inspect.ismethod(fn):
@@ -59,17 +64,35 @@ def call(stage: Stage, fn: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     def is_object(value: Any) -> bool:
         return isinstance(value, nnx.Pytree | nnx.Variable)
 
-    inputs = as_tree(fn), args, kwargs
-    if nnx is None or not any(map(is_object, jax.tree.leaves(inputs, is_object))):
+    def has_objects(tree: Any) -> bool:
+        return any(map(is_object, jax.tree.leaves(tree, is_object)))
+
+    # Only the inputs with objects in them are rebuilt.
+    inputs = [as_tree(fn), *args, *kwargs.values()]
+    holders = [x if nnx and has_objects(x) else None for x in inputs]
+    if all(x is None for x in holders):
         return stage(lambda: fn(*args, **kwargs))
-    originals, put_inputs = take(inputs, is_object)
+    originals, put_holders = take(holders, is_object)
+
+    def call_with(copies: Any) -> Any:
+        rebuilt = put_holders(copies)
+        before = jax.tree.flatten(rebuilt, is_object)
+        pairs = zip(inputs, rebuilt, strict=True)
+        function, *values = (old if new is None else new for old, new in pairs)
+        named = dict(zip(kwargs, values[len(args) :], strict=True))
+        result = function(*values[: len(args)], **named)
+        if not _is_same(before, jax.tree.flatten(rebuilt, is_object)):
+            raise TypeError(
+                "accelerate: fn changes a list or a dict that holds an NNX object, but gets a copy "
+                "of it, as under nnx.jit. Return the new values instead."
+            )
+        return result
 
     def on_copies() -> Any:
         with nnx.merge_context(_TAG, True) as context:
             copies = context.merge(*outside)
         before = jax.tree.flatten(nnx.split(copies))
-        function, positional, named = put_inputs(copies)
-        result = function(*positional, **named)
+        result = call_with(copies)
         returned, put_returned = take(result, is_object)
         # Objects that stay as they were may belong to an outer trace, where no write is allowed.
         if not returned and _is_same(before, jax.tree.flatten(nnx.split(copies))):
