@@ -12,7 +12,9 @@ import re
 import sys
 import time
 
-from bench import NO_COMMAND_BUFFERS, chart, report, results
+from bench import NO_COMMAND_BUFFERS
+from bench.harness import results
+from bench.report import chart, tables
 
 _MODES = {
     "cases": "each operator beside its floor, its target, plain JAX and the peers (the default)",
@@ -81,7 +83,7 @@ def main(argv: list[str] | None = None) -> int:
     picture = args.chart or args.json.with_suffix(".png")
     try:
         measured = results.load(args.report) if args.report else _measure(args)
-        print(report.markdown(measured), flush=True)
+        print(tables.markdown(measured), flush=True)
         written = [] if args.report else [args.json]
         written += [picture] if chart.draw(measured, picture) else []
     except (OSError, ValueError, re.error) as error:

@@ -8,21 +8,11 @@ import warnings
 
 import jax
 
-from bench import (
-    accuracy,
-    batches,
-    blocks,
-    cases,
-    choice,
-    cliffs,
-    compile_times,
-    micro,
-    models,
-    peers,
-    timing,
-)
-from bench.batches import Trial
-from bench.results import Results, Row
+from bench.baselines import peers
+from bench.harness import batches, timing
+from bench.harness.batches import Trial
+from bench.harness.results import Results, Row
+from bench.suites import accuracy, blocks, cases, choice, cliffs, compile_times, micro, models
 
 
 def _stages(args: argparse.Namespace, small: bool) -> list[list[Trial]]:

@@ -70,7 +70,7 @@ def _widened(values: Arrays, shape: Shape) -> list[Any]:
 class Clip(Kernel):
     operator = "clip"
     target = "jax_ops_clip_v1"
-    broadcasts_groups = True
+    broadcasts_instances = True
 
     constants: Constants
 
@@ -118,7 +118,7 @@ class Clip(Kernel):
 class ClipBackward(Kernel):
     operator = "clip"
     target = "jax_ops_clip_backward_v1"
-    broadcasts_groups = True
+    broadcasts_instances = True
 
     constants: Constants
     whole: tuple[bool, ...]  # which of dx, dmin and dmax are written at dy's size
@@ -159,8 +159,8 @@ class ClipBackward(Kernel):
     def attributes(self, x: Struct, *others: Struct | None) -> dict[str, Any]:
         return self.constants.attributes(x.dtype)
 
-    def workspace(self, groups: int, x: Struct, low: Any, high: Any, dy: Struct) -> int:
-        return sum_workspace(groups, dy, self.axes, 2) if any(self.summed) else 0
+    def workspace(self, instances: int, x: Struct, low: Any, high: Any, dy: Struct) -> int:
+        return sum_workspace(instances, dy, self.axes, 2) if any(self.summed) else 0
 
     def can_share(self, slot: int) -> bool:
         return slot != 3  # dy

@@ -34,7 +34,7 @@ from jax_ops._core.sharding import is_sharded
 class Broadcast(Kernel):
     operator = "expand_as"
     target = "jax_ops_broadcast_v1"
-    broadcasts_groups = True
+    broadcasts_instances = True
 
     shape: Shape
     sharding: NamedSharding | None = None

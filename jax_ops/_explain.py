@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import jax
 from jax.extend.core import JaxprEqn, jaxprs_in_params
 
+from jax_ops._core import plans
 from jax_ops._core.autodiff import PLAIN_PREFIX
 from jax_ops._core.dispatch import kernel_p
 from jax_ops._core.lowering import choose_path
@@ -24,6 +25,7 @@ class _Row(NamedTuple):
     shapes: str
     path: str
     why: str
+    kernel: str = "-"
 
 
 class _Table(str):
@@ -46,6 +48,15 @@ def _kernel_path(eqn: JaxprEqn) -> tuple[str, str]:
     if path.reason:
         return "error" if path.blocked and strict else "XLA", path.reason
     return "kernel", 'implementation="cuda"' if strict else "the default on CUDA"
+
+
+def _plan_names(eqn: JaxprEqn) -> str:
+    call, operands = eqn.params["call"], [atom.aval for atom in eqn.invars]
+    is_symbolic = any(map(jax.export.is_symbolic_dim, (n for x in operands for n in x.shape)))  # type: ignore[attr-defined]
+    if not call.kernel.has_plans or is_symbolic:
+        return "-"
+    steps = plans.route(call, operands, plans.gpu_at_hand())
+    return " + ".join(dict.fromkeys(plans.name_of(step.label) for step in steps)) or "-"
 
 
 def _kernel_name(eqn: JaxprEqn) -> str:
@@ -88,14 +99,17 @@ def _rows(jaxpr: Any, scopes: list[str], barrier: str | None) -> Iterator[_Row]:
                 yield from _rows(inner, scopes + _scope(eqn), barrier or own)
             continue
         shapes = f"{_types(eqn.invars)} -> {_types(eqn.outvars)}"
-        yield _Row(call, "/".join(scopes) or "-", shapes, path, why)
+        row = _Row(call, "/".join(scopes) or "-", shapes, path, why)
+        yield row._replace(kernel=_plan_names(eqn)) if path == "kernel" else row
 
 
 def _format(rows: Sequence[_Row]) -> str:
     if not rows:
         return "No jax_ops calls and no lax convolutions."
-    lines = [("count", *_Row._fields)]
+    lines = [("count", *_Row._fields[:-1], f"kernel on {plans.gpu_at_hand().name}")]
     lines += [(str(count), *row) for row, count in collections.Counter(rows).items()]
+    if all(row.kernel == "-" for row in rows):
+        lines = [line[:-1] for line in lines]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     return "\n".join(
         "  ".join(itertools.starmap(str.ljust, zip(line, widths, strict=True))).rstrip()
@@ -107,7 +121,8 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> str:
     """A table of the calls in `fn(*args, **kwargs)`: the path each takes on CUDA, and why.
 
     It lists this package's operators, backward kernels too if `fn` takes a gradient, and says of
-    each `lax` convolution whether `accelerate` would replace it. `fn` is only traced: that needs no
+    each `lax` convolution whether `accelerate` would replace it. It names a convolution's kernel
+    for this machine's GPU, or for an H100 if there is none. `fn` is only traced: that needs no
     GPU, a `jax.ShapeDtypeStruct` can stand for any array, and no module's state changes. The text
     may change in any release.
     """

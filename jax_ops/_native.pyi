@@ -1,21 +1,32 @@
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
 host_targets: dict[str, object]
 device_targets: dict[str, object]
-thin_terms: int  # with so few channels times taps, one kernel can make both gradients
-slim_channels: int  # likewise with so few 16-bit channels in a group, on both sides
-relay_sums: int  # likewise with so few float32 weights in a group
 tiled_stride: int  # the longest stride whose depthwise backward pass goes by tiles
 
+class Call:
+    def __init__(self, operands: Any, results: Any, attributes: Mapping[str, Any], /) -> None: ...
+
+class Plan:
+    label: str
+    cycles: float
+
+class Sample:
+    def __init__(self, plans: Sequence[Plan], /) -> None: ...
+    def cycles(self, rates: Sequence[float], /) -> np.ndarray: ...
+
 def driver_version() -> int: ...
+def synchronize() -> None: ...
+def run(target: str, call: Call, /) -> None: ...
+def plans(
+    target: str, call: Call, shared_bytes: int, is_hopper: bool, every: bool, /
+) -> list[Plan]: ...
 def reduce_workspace(elements: int, outputs: int, results: int, f64: bool, /) -> int: ...
 def depthwise_workspace(positions: int, sums: int, f64: bool, /) -> int: ...
-def product_workspace(
-    sets: int, outs: int, channels: int, taps: int, element_bytes: int, /
+def fprop_workspace(
+    groups: int, outs: int, channels: int, taps: int, element_bytes: int, /
 ) -> int: ...
-def correlation_workspace(windows: int, sums: int, f64: bool, /) -> int: ...
-def dense_microseconds(
-    sizes: tuple[int, int, int, int, int, int],
-    steps: tuple[int, int, int],
-    channels_last: bool,
-    element_bytes: int,
-    /,
-) -> list[float]: ...
+def wgrad_workspace(windows: int, sums: int, f64: bool, /) -> int: ...

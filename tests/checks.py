@@ -5,6 +5,7 @@ With `shrunk`, a dense float32 layer gets whole numbers that are a little too sm
 TF32 restores them, and cutting bits off does not.
 """
 
+import contextlib
 import functools
 
 import jax
@@ -12,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jax_ops
+from jax_ops._core import plans
 from tests import reference
 from tests.support import (
     BF16,
@@ -32,6 +34,10 @@ from tests.support import (
 def _draws(fine, usual=integers):
     """How to draw x, and how to draw dy."""
     return [fractions if fine == name else usual for name in ("x", "dy")]
+
+
+def _forcing(plan):
+    return plans.forcing(plan) if plan else contextlib.nullcontext()
 
 
 def expand_as(shape, target, dtype=F32, implementation="cuda", fine=None):
@@ -66,6 +72,7 @@ def conv1d(
     precision=None,
     fine=None,
     shrunk=False,
+    plan=None,
     **options,
 ):
     """Depthwise unless `groups` says otherwise. With no smooth activation, every sum is exact."""
@@ -90,7 +97,7 @@ def conv1d(
     )
     scale = F32.type(1 - 2.0**-20)
     given = ([x * scale, w * scale, *inputs[2:]], dy * scale) if shrunk else (inputs, dy)
-    with allowing(dtype):
+    with allowing(dtype), _forcing(plan):
         y, gradients = value_and_gradients(function, *given)
     if shrunk:
         gradients = gradients[:2]  # the bias's is no product
@@ -343,6 +350,7 @@ def causal_conv1d(
     activation=None,
     implementation="cuda",
     fine=None,
+    plan=None,
 ):
     rng, kept = np.random.default_rng(length), (width - 1) * dilation
     draw = integers if activation is None else normal
@@ -378,7 +386,7 @@ def causal_conv1d(
         )
         return tuple(map(turn, results))
 
-    with allowing(dtype):
+    with allowing(dtype), _forcing(plan):
         results, gradients = value_and_gradients(function, [x, w, b, before], (dy, dfinal))
     actual = [*results, *gradients][: 6 if state else 5]
     for index, (got, wanted) in enumerate(zip(actual, expected, strict=False)):

@@ -5,7 +5,6 @@ emulator if not.
 """
 
 import os
-import zlib
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "8")  # 1 gives the meshes of a machine with one GPU
@@ -14,7 +13,7 @@ import hypothesis
 import jax
 import pytest
 
-from jax_ops._core import extension
+from jax_ops._core import extension, plans
 from tests import emulator
 from tests.support import EXAMPLES
 
@@ -52,18 +51,25 @@ def _device_targets():
         extension.native.device_targets = dict.fromkeys(emulator.targets())
 
 
+def pytest_generate_tests(metafunc):
+    if not ON_GPU and (marked := metafunc.definition.get_closest_marker("emulates")):
+        metafunc.parametrize("machine", marked.args, indirect=True)
+
+
 @pytest.fixture(autouse=True)
-def _emulated_gpu(request):
-    """Half of the tests run the emulator's threads from last to first, and half run as an H100."""
+def machine(request):
+    """The emulator's compute capability, and "reversed" if threads run from last to first."""
     if not ON_GPU:
-        lot = zlib.crc32(request.node.nodeid.encode()) % 4
-        marked = request.node.get_closest_marker("emulates")
-        emulator.set_reversed(lot % 2)
-        emulator.set_gpu(
-            marked.args[lot % len(marked.args)]
-            if marked
-            else ["9.0", "8.6", "no rings", "9.0"][lot]
-        )
+        capability, *order = getattr(request, "param", "9.0").split()
+        emulator.set_gpu(capability)
+        emulator.set_reversed(order == ["reversed"])
+
+
+@pytest.fixture(autouse=True)
+def _forced_plans(request):
+    marked = request.node.get_closest_marker("forcing")
+    with plans.forcing(marked.args[0] if marked else ""):
+        yield
 
 
 @pytest.fixture(autouse=True, scope="module")

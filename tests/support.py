@@ -1,14 +1,11 @@
 """Inputs, comparisons and looks at compiled programs."""
 
-import contextlib
 import os
 import re
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-
-from tests import emulator
 
 FLOATS = [np.dtype(t) for t in (jnp.float16, jnp.bfloat16, jnp.float32, jnp.float64)]
 F16, BF16, F32, F64 = FLOATS
@@ -83,16 +80,3 @@ def cuda_text(function, *args):
 def custom_calls(function, *args):
     """This package's custom calls in the CUDA lowering, without prefix and version."""
     return re.findall(r"custom_call @jax_ops_(\w+)_v\d+", cuda_text(function, *args))
-
-
-@contextlib.contextmanager
-def only_kernels(family, *kinds):
-    """On the emulator, checks that the family's work is done by kernels of these kinds alone."""
-    if jax.default_backend() == "gpu":
-        yield
-        return
-    before = emulator.launches()
-    yield
-    jax.effects_barrier()
-    ran = [name for name in emulator.launched_since(before) if family in name]
-    assert ran and all(any(kind in name for kind in kinds) for name in ran), ran

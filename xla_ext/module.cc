@@ -1,53 +1,95 @@
-// The Python module: the handlers by name, and what lowering needs to ask of the plans.
+// The Python module: the handlers by name, and what lowering and tuning ask of the plans.
+#include <pybind11/numpy.h>
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
-#include "ops/dense/route.h"
-#include "ops/depthwise/plan.h"
+#include "ffi/direct_call.h"
+#include "ops/conv/dense/route.h"
+#include "ops/conv/depthwise/route.h"
 #include "ops/reduce/plan.h"
 #include "targets.h"
 
 namespace py = pybind11;
-namespace ops = jax_ops;
 
-// Of a layer with no groups. The two 16-bit types take as long as each other.
-static std::array<double, 4> dense_microseconds(std::array<int64_t, 6> sizes,
-                                                std::array<int64_t, 3> steps, bool channels_last,
-                                                int element_bytes) {
-  const auto [batch, channels, outs, length, out_length, width] = sizes;
-  const auto [stride, dilation, pad] = steps;
-  const auto type = element_bytes == 2 ? ops::Type::kBF16 : ops::Type::kF32;
-  return ops::dense::estimate_microseconds({1, batch, channels, outs, length, out_length, width,
-                                            stride, dilation, pad, channels_last, type,
-                                            element_bytes});
+namespace jax_ops {
+namespace {
+
+// The steps of a convolution's call or, if `every`, each plan that could run it alone.
+std::vector<Candidate> plans(std::string_view target, DirectCall& call, int shared_bytes,
+                             bool is_hopper, bool every) {
+  const auto answer = [&](const auto& job) -> std::vector<Candidate> {
+    if (every) return candidates(job.problem, {shared_bytes, is_hopper});
+    const auto& steps = route(job.problem, {shared_bytes, is_hopper}, call.text("plan"));
+    return {steps.begin(), steps.end()};
+  };
+  static const std::map<std::string_view, Pass> kDense = {
+      {"jax_ops_dense_v1", Pass::kFprop},
+      {"jax_ops_dense_input_gradient_v1", Pass::kDgrad},
+      {"jax_ops_dense_weight_gradient_v1", Pass::kWgrad},
+      {"jax_ops_dense_backward_v1", Pass::kBackward}};
+  call.stream.only_loads = true;  // its buffers lie nowhere
+  if (kDense.contains(target)) return answer(dense::read(call, kDense.at(target)));
+  if (target == "jax_ops_depthwise_v1") return answer(depthwise::read_forward(call));
+  require(target == "jax_ops_depthwise_backward_v1", target, " has no plans to choose from");
+  return answer(depthwise::read_backward(call));
 }
 
-template <ops::Handler* kHandler, ops::Stage kStage>
-static py::capsule capsule() {
-  return py::capsule(reinterpret_cast<void*>(&ops::entry<kHandler, kStage>));
+// Some plans of one family, which a fit estimates again and again.
+struct Sample {
+  std::vector<Candidate> plans;
+
+  py::array_t<double> cycles(const std::vector<double>& rates) const {
+    py::array_t<double> each(plans.size());
+    for (size_t i = 0; i < plans.size(); ++i) each.mutable_at(i) = plans[i].cycles(rates);
+    return each;
+  }
+};
+
+template <Handler* kHandler, Stage kStage>
+py::capsule capsule() {
+  return py::capsule(reinterpret_cast<void*>(&entry<kHandler, kStage>));
 }
+
+}  // namespace
 
 PYBIND11_MODULE(_native, module) {
-  using enum ops::Stage;
+  using enum Stage;
   py::dict host_targets, device_targets;
-#define ADD_HOST(name, op, handler) host_targets[name] = capsule<ops::op::handler, kOnHost>();
+#define ADD_HOST(name, op, handler) host_targets[name] = capsule<op::handler, kOnHost>();
   JAX_OPS_HOST_TARGETS(ADD_HOST)
-#ifdef JAX_OPS_CUDA
-#define ADD_DEVICE(name, op, handler)                                                         \
-  device_targets[name] = py::dict(py::arg("initialize") = capsule<ops::op::handler, kLoad>(), \
-                                  py::arg("execute") = capsule<ops::op::handler, kOnDevice>());
+#ifndef JAX_OPS_WITHOUT_KERNELS
+  static std::map<std::string_view, Handler*> handlers;
+#define ADD_DEVICE(name, op, handler)                                                    \
+  handlers[name] = op::handler,                                                          \
+  device_targets[name] = py::dict(py::arg("initialize") = capsule<op::handler, kLoad>(), \
+                                  py::arg("execute") = capsule<op::handler, kOnDevice>());
   JAX_OPS_DEVICE_TARGETS(ADD_DEVICE)
-  module.def("driver_version", &ops::device::driver_version);
+  module.def("driver_version", &device::driver_version);
+  module.def("synchronize", &device::synchronize);
+  module.def("run", [](std::string_view target, DirectCall& call) {
+    call.stream = {};
+    handlers.at(target)(call);
+  });
 #endif
   module.attr("host_targets") = host_targets;
   module.attr("device_targets") = device_targets;
-  module.def("reduce_workspace", &ops::reduce::workspace_bytes);
-  module.def("product_workspace", &ops::dense::product_workspace_bytes);
-  module.def("correlation_workspace", &ops::dense::correlation_workspace_bytes);
-  module.attr("thin_terms") = ops::dense::kThinTerms;
-  module.attr("slim_channels") = ops::dense::kSlimColumns;
-  module.attr("relay_sums") = ops::dense::kRelaySums;
-  module.attr("tiled_stride") = ops::depthwise::kMaxTiledStride;
-  module.def("dense_microseconds", &dense_microseconds);
-  module.def("depthwise_workspace", &ops::depthwise::workspace_bytes);
+
+  module.def("reduce_workspace", &reduce::workspace_bytes);
+  module.def("fprop_workspace", &dense::fprop_workspace_bytes);
+  module.def("wgrad_workspace", &dense::wgrad_workspace_bytes);
+  module.def("depthwise_workspace", &depthwise::workspace_bytes);
+  module.attr("tiled_stride") = depthwise::kMaxTiledStride;
+
+  py::class_<DirectCall>(module, "Call")
+      .def(py::init<std::vector<DirectCall::Slot>, std::vector<DirectCall::Slot>,
+                    DirectCall::Attributes>());
+  py::class_<Candidate>(module, "Plan")
+      .def_property_readonly("label", [](const Candidate& plan) { return plan.label.text(); })
+      .def_property_readonly("cycles", [](const Candidate& plan) { return plan.cycles({}); });
+  py::class_<Sample>(module, "Sample")
+      .def(py::init<std::vector<Candidate>>())
+      .def("cycles", &Sample::cycles);
+  module.def("plans", &plans);
 }
+
+}  // namespace jax_ops

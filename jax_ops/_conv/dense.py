@@ -10,9 +10,11 @@ import jax
 import jax.numpy as jnp
 
 from jax_ops._conv import plain
-from jax_ops._conv.choice import Direction, Layer, reason_for_xla
+from jax_ops._conv.choice import Layer, Pass, reason_for_xla, shares_backward, usual
 from jax_ops._conv.geometry import Activation, Geometry
 from jax_ops._conv.precision import Precision
+from jax_ops._core import plans
+from jax_ops._core.call import Call
 from jax_ops._core.extension import native
 from jax_ops._core.kernel import (
     Arrays,
@@ -35,6 +37,7 @@ class _Dense(Kernel):
     """All of them describe the convolution from x to y, whichever array they make."""
 
     operator = "conv1d"
+    has_plans = True
 
     geometry: Geometry
     groups: int
@@ -61,16 +64,17 @@ class _Dense(Kernel):
         own = {"sets": self.groups, "exact": self.precision.is_exact}
         return self.geometry.attributes(Activation()) | own
 
-    def layer(self, groups: int, x: Struct, weight: Struct) -> Layer:
+    def layer(self, instances: int, x: Struct, weight: Struct) -> Layer:
+        x = usual(instances, x, self.geometry)
+        call_of = functools.partial(call_for, self.shared, x, weight)
         exact = self.precision.is_exact
-        layer = Layer.of(groups, x, weight.shape, self.geometry, self.groups, exact)
-        return layer._replace(activated=self.activated, mixed=plain.is_mixed(x, weight))
+        return Layer(x, weight, self.geometry, self.groups, exact, self.activated, call_of)
 
-    def packed_bytes(self, groups: int, signal: Struct, weight: Struct, transposed: bool) -> int:
+    def packed_bytes(self, instances: int, signal: Struct, weight: Struct, transposed: bool) -> int:
         sides = weight.shape[0] // self.groups, weight.shape[1]
         outs, channels = sides[::-1] if transposed else sides
-        return native.product_workspace(
-            bounded(groups * self.groups), outs, channels, weight.shape[2], signal.dtype.itemsize
+        return native.fprop_workspace(
+            bounded(instances * self.groups), outs, channels, weight.shape[2], signal.dtype.itemsize
         )
 
     def linear(self, x: jax.Array, weight: jax.Array) -> jax.Array:
@@ -99,14 +103,16 @@ class Dense(_Dense):
     def attributes(self, *operands: Struct | None) -> dict[str, Any]:
         return {**super().attributes(), **self.geometry.attributes(self.activation)}
 
-    def layer(self, groups: int, x: Struct, weight: Struct) -> Layer:
-        return super().layer(groups, x, weight)._replace(activated=self.activation.name is not None)
+    def layer(self, instances: int, x: Struct, weight: Struct) -> Layer:
+        return (
+            super().layer(instances, x, weight)._replace(activated=self.activation.name is not None)
+        )
 
-    def workspace(self, groups: int, x: Struct, weight: Struct, bias: Any) -> int:
-        return self.packed_bytes(groups, x, weight, False)
+    def workspace(self, instances: int, x: Struct, weight: Struct, bias: Any) -> int:
+        return self.packed_bytes(instances, x, weight, False)
 
-    def preference(self, groups: int, x: Struct, weight: Struct, bias: Any) -> str | None:
-        return reason_for_xla(self.layer(groups, x, weight), Direction.FORWARD)
+    def preference(self, instances: int, x: Struct, weight: Struct, bias: Any) -> str | None:
+        return reason_for_xla(self.layer(instances, x, weight), Pass.FPROP)
 
     def plain(self, x: jax.Array, weight: jax.Array, bias: Any) -> Arrays:
         def affine(x: jax.Array, weight: jax.Array, bias: Any) -> jax.Array:
@@ -130,7 +136,11 @@ class Dense(_Dense):
                 dy.dtype
             )
         activated = before is not None
-        if wanted[0] and wanted[1] and self.layer(1, wanted[0], weight).shares_backward:
+        if (
+            wanted[0]
+            and wanted[1]
+            and shares_backward(self.layer(1, wanted[0], Struct(weight.shape, weight.dtype)))
+        ):
             return run(Backward(*self.shared, wanted[2], activated=activated), x, weight, dy)
         dx = dweight = dbias = None
         if wanted[0]:
@@ -162,12 +172,12 @@ class InputGradient(_Dense):
             [self.signal, _WEIGHT, _BIAS], [Result(*self.input_of(dy, weight), self.signal)]
         )
 
-    def workspace(self, groups: int, dy: Struct, weight: Struct, bias: Any) -> int:
-        return self.packed_bytes(groups, dy, weight, True)
+    def workspace(self, instances: int, dy: Struct, weight: Struct, bias: Any) -> int:
+        return self.packed_bytes(instances, dy, weight, True)
 
-    def preference(self, groups: int, dy: Struct, weight: Struct, bias: Any) -> str | None:
-        layer = self.layer(groups, self.input_of(dy, weight), weight)
-        return reason_for_xla(layer, Direction.INPUT_GRADIENT)
+    def preference(self, instances: int, dy: Struct, weight: Struct, bias: Any) -> str | None:
+        layer = self.layer(instances, self.input_of(dy, weight), weight)
+        return reason_for_xla(layer, Pass.DGRAD)
 
     def plain(self, dy: jax.Array, weight: jax.Array, bias: Any) -> Arrays:
         def transpose(dy: jax.Array, weight: jax.Array, bias: Any) -> jax.Array:
@@ -213,13 +223,13 @@ class WeightGradient(_Dense):
         dbias = Result(*self.bias, _BIAS, summed=True) if self.bias else None
         return Signature([self.signal] * 2, [Result(*self.weight, _WEIGHT, summed=True), dbias])
 
-    def workspace(self, groups: int, x: Struct, dy: Struct) -> int:
+    def workspace(self, instances: int, x: Struct, dy: Struct) -> int:
         windows = min(bounded(dy.shape[0]) * bounded(dy.shape[self.geometry.length_axis]), 1 << 62)
         sums = math.prod(self.weight.shape) + (self.weight.shape[0] if self.bias else 0)
-        return native.correlation_workspace(windows, bounded(groups * sums), x.dtype.itemsize == 8)
+        return native.wgrad_workspace(windows, bounded(instances * sums), x.dtype.itemsize == 8)
 
-    def preference(self, groups: int, x: Struct, dy: Struct) -> str | None:
-        return reason_for_xla(self.layer(groups, x, self.weight), Direction.WEIGHT_GRADIENT)
+    def preference(self, instances: int, x: Struct, dy: Struct) -> str | None:
+        return reason_for_xla(self.layer(instances, x, self.weight), Pass.WGRAD)
 
     def plain(self, x: jax.Array, dy: jax.Array) -> Arrays:
         def correlate(x: jax.Array, dy: jax.Array) -> jax.Array:
@@ -253,13 +263,30 @@ class Backward(_Dense):
         sums = self.halves(x, weight)[1].signature(x, dy).results
         return Signature([self.signal, _WEIGHT, self.signal], [Result(*x, self.signal), *sums])
 
-    def workspace(self, groups: int, x: Struct, weight: Struct, dy: Struct) -> int:
+    def workspace(self, instances: int, x: Struct, weight: Struct, dy: Struct) -> int:
         first, second = self.halves(x, weight)
-        return max(first.workspace(groups, dy, weight, None), second.workspace(groups, x, dy))
+        return max(first.workspace(instances, dy, weight, None), second.workspace(instances, x, dy))
 
-    def preference(self, groups: int, x: Struct, weight: Struct, dy: Struct) -> str | None:
-        return reason_for_xla(self.layer(groups, x, weight), Direction.BOTH_GRADIENTS)
+    def preference(self, instances: int, x: Struct, weight: Struct, dy: Struct) -> str | None:
+        return reason_for_xla(self.layer(instances, x, weight), Pass.BACKWARD)
 
     def plain(self, x: jax.Array, weight: jax.Array, dy: jax.Array) -> Arrays:
         first, second = self.halves(x, weight)
         return [*first.plain(dy, weight, None), *second.plain(x, dy)]
+
+
+def call_for(
+    shared: tuple[Geometry, int, Precision], x: Struct, weight: Struct, which: Pass
+) -> tuple[Call, list[Struct]]:
+    """One pass of a layer with neither a bias nor an activation."""
+    geometry = shared[0]
+    y = Struct(geometry.out_shape(x.shape, weight.shape[0], weight.shape[2]), x.dtype)
+    match which:
+        case Pass.FPROP:
+            return plans.call_of(Dense(*shared), x, weight, None)
+        case Pass.DGRAD:
+            length = x.shape[geometry.length_axis]
+            return plans.call_of(InputGradient(*shared, length), y, weight, None)
+        case Pass.WGRAD:
+            return plans.call_of(WeightGradient(*shared, weight, None), x, y)
+    return plans.call_of(Backward(*shared, None), x, weight, y)

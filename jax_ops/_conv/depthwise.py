@@ -31,6 +31,7 @@ from jax_ops._core.lowering import bounded
 @dataclasses.dataclass(frozen=True)
 class _Depthwise(Kernel):
     operator = "conv1d"
+    has_plans = True
 
     geometry: Geometry
     activation: Activation
@@ -123,13 +124,13 @@ class DepthwiseBackward(_Depthwise):
         chosen = [x.astype(wide) for x, wanted in zip(inputs, self.wanted, strict=True) if wanted]
         return fill(self.wanted, jax.vjp(of_wanted, *chosen)[1](dy.astype(wide)))
 
-    def workspace(self, groups: int, *operands: Any) -> int:
+    def workspace(self, instances: int, *operands: Any) -> int:
         x, dy = operands[0], operands[-1]
         sums = present(operands[slot] if self.wanted[slot] else None for slot in (1, 2))
         length = max(bounded(signal.shape[self.geometry.length_axis]) for signal in (x, dy))
         positions = min(bounded(x.shape[0]) * length, 1 << 62)
         count = sum(math.prod(parameter.shape) for parameter in sums)
-        return native.depthwise_workspace(positions, groups * count, x.dtype.itemsize == 8)
+        return native.depthwise_workspace(positions, instances * count, x.dtype.itemsize == 8)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -153,7 +154,7 @@ class DepthwiseTranspose(_Depthwise):
             [Result(self.out_shape(signal), signal.dtype, labels[0]), None, None, None],
         )
 
-    def workspace(self, groups: int, *operands: Any) -> int:
+    def workspace(self, instances: int, *operands: Any) -> int:
         return 0
 
     def plain(self, *operands: Any) -> Arrays:
@@ -166,10 +167,10 @@ class DepthwiseTranspose(_Depthwise):
     def backward(self, run: Run, saved: Arrays, cotangents: Arrays, wanted: Arrays) -> Arrays:
         weight, signal, dy = saved[1], saved[-1], cotangents[0]
         operands = dy, weight, None, None, None
-        correlation = DepthwiseBackward(self.geometry, self.activation, (False, True, False, False))
+        wgrad = DepthwiseBackward(self.geometry, self.activation, (False, True, False, False))
         return [
             None,
-            wanted[1] and run(correlation, *operands, signal)[1],
+            wanted[1] and run(wgrad, *operands, signal)[1],
             wanted[2] and bias_gradient(run, dy, self.geometry, wanted[2]),
             None,
             None,

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, TypeVar
 import jax
 import jax.numpy as jnp
 
+from jax_ops._core import plans
 from jax_ops._core.kernel import Shape
 
 _T = TypeVar("_T", bound=Hashable)
@@ -70,4 +71,5 @@ class Geometry(NamedTuple):
             "channels_last": self.channels_last,
             "activation": ACTIVATIONS.index(activation.name),
             "slope": activation.slope,
+            **plans.forced(),
         }

@@ -42,39 +42,39 @@ class Call:
     kernel: Kernel
     implementation: Implementation
     slots: tuple[bool, ...] = dataclasses.field(repr=False)
-    group_axes: int = 0
+    instance_axes: int = 0
     unrounded: bool = False  # summed results keep the type they were accumulated in
-    partitioned: bool = False  # XLA may cut the group axes across devices
+    partitioned: bool = False  # XLA may cut the instance axes across devices
 
     def replace(self, **changes: Any) -> "Call":
         return dataclasses.replace(self, **changes)
 
     def structs(self, operands: Arrays) -> tuple[Struct | None, ...]:
-        inner = (Struct(x.shape[self.group_axes :], x.dtype) for x in operands)
+        inner = (Struct(x.shape[self.instance_axes :], x.dtype) for x in operands)
         return tuple(fill(self.slots, inner))
 
-    def groups(self, operands: Arrays) -> Shape:
+    def instances(self, operands: Arrays) -> Shape:
         return tuple(
             next((x.shape[axis] for x in operands if x.shape[axis] != 1), 1)
-            for axis in range(self.group_axes)
+            for axis in range(self.instance_axes)
         )
 
     def signature(self, operands: Arrays) -> Signature:
         return _signature(self.kernel, self.structs(operands))
 
     def results(self, operands: Arrays) -> list[Result]:
-        """The results that are present, within one group."""
+        """The results that are present, within one instance."""
         return [
             r._replace(dtype=accumulator(r.dtype)) if r.summed and self.unrounded else r
             for r in present(self.signature(operands).results)
         ]
 
     def plain(self, *operands: jax.Array) -> Sequence[jax.Array]:
-        if self.group_axes:
-            size = self.groups(operands)[0]
+        if self.instance_axes:
+            size = self.instances(operands)[0]
             axes = tuple(0 if x.shape[0] == size else None for x in operands)
             inputs = [x if axis == 0 else x[0] for x, axis in zip(operands, axes, strict=True)]
-            return jax.vmap(self.replace(group_axes=self.group_axes - 1).plain, axes)(*inputs)
+            return jax.vmap(self.replace(instance_axes=self.instance_axes - 1).plain, axes)(*inputs)
         # A closed-over constant can arrive as a NumPy array, whose arithmetic differs.
         values = present(self.kernel.plain(*fill(self.slots, map(jnp.asarray, operands))))
         return [

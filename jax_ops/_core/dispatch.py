@@ -32,8 +32,8 @@ def run(
 def _execute(call: Call, operands: Arrays) -> Arrays:
     if call.implementation == "xla":
         return call.plain(*operands)
-    if call.group_axes:
-        operands = _expand_groups(call, operands)
+    if call.instance_axes:
+        operands = _expand_instances(call, operands)
     axes = [sharding.varying(x) for x in operands]
     if union := frozenset().union(*axes):
         operands = [
@@ -43,15 +43,15 @@ def _execute(call: Call, operands: Arrays) -> Arrays:
     return kernel_p.bind(*operands, call=call)
 
 
-def _expand_groups(call: Call, operands: Arrays) -> Arrays:
-    """Gives every group to the operands that the handler cannot read as they are."""
-    groups, at = call.groups(operands), call.group_axes
+def _expand_instances(call: Call, operands: Arrays) -> Arrays:
+    """Gives every instance to the operands that the handler cannot read as they are."""
+    instances, at = call.instances(operands), call.instance_axes
 
     def expand(slot: int, x: jax.Array) -> jax.Array:
-        readable = call.kernel.broadcasts_groups or all(size == 1 for size in x.shape[:at])
+        readable = call.kernel.broadcasts_instances or all(size == 1 for size in x.shape[:at])
         if readable and call.kernel.can_share(slot):
             return x
-        return jnp.broadcast_to(x, groups + x.shape[at:])
+        return jnp.broadcast_to(x, instances + x.shape[at:])
 
     slots = fill(call.slots, operands)
     return [expand(slot, x) for slot, x in enumerate(slots) if x is not None]
@@ -72,14 +72,14 @@ def _evaluate(*operands: jax.Array, call: Call) -> Arrays:
 def _abstract(*avals: Any, call: Call) -> list[Any]:
     # Explicit axes are gone by now, and all operands vary alike: any one on the mesh is a model.
     model = next((aval for aval in avals if not aval.sharding.mesh.empty), avals[0])
-    groups = call.groups(avals)
+    instances = call.instances(avals)
 
     @functools.cache
     def like(shape: tuple[int, ...], dtype: Any) -> Any:
         whole = NamedSharding(model.sharding.mesh, PartitionSpec(*[None] * len(shape)))
         return model.update(shape=shape, dtype=dtype, weak_type=False, sharding=whole)
 
-    return [like(groups + result.shape, result.dtype) for result in call.results(avals)]
+    return [like(instances + result.shape, result.dtype) for result in call.results(avals)]
 
 
 def _batch(operands: Arrays, axes: Sequence[int | None], *, call: Call) -> tuple[Arrays, list[int]]:
@@ -87,7 +87,7 @@ def _batch(operands: Arrays, axes: Sequence[int | None], *, call: Call) -> tuple
         lax.expand_dims(x, [0]) if axis is None else jnp.moveaxis(x, axis, 0)
         for x, axis in zip(operands, axes, strict=True)
     ]
-    call = call.replace(group_axes=call.group_axes + 1)
+    call = call.replace(instance_axes=call.instance_axes + 1)
     results = sharding.over_explicit_axes(_execute, call, grouped)
     return results, [0] * len(results)
 

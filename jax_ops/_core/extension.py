@@ -7,6 +7,7 @@ import importlib.util
 import pathlib
 from collections.abc import Mapping
 from types import ModuleType
+from typing import Any
 
 import jax
 
@@ -52,13 +53,18 @@ def is_emulated(target: str) -> bool:
     return target in _emulated
 
 
+def local_gpus() -> list[Any]:
+    try:
+        return list(jax.local_devices(backend="cuda"))
+    except RuntimeError:
+        return []
+
+
 def cuda_obstacle() -> str | None:
     """Why the kernels cannot run on this machine's GPUs, if they cannot. No GPU is no obstacle."""
     if not native.device_targets:
         return "jax-ops was built without CUDA"
-    try:
-        devices = jax.local_devices(backend="cuda")
-    except RuntimeError:
+    if not (devices := local_gpus()):
         return None
     version = native.driver_version()
     if version < _MIN_DRIVER:

@@ -18,7 +18,7 @@ Axes: TypeAlias = tuple[Hashable, ...]
 
 
 class Struct(NamedTuple):
-    """An operand's shape and type within one group."""
+    """An operand's shape and type within one instance."""
 
     shape: Shape
     dtype: np.dtype
@@ -63,15 +63,16 @@ def cut_shape(shape: Shape, cuts: Mapping[Hashable, Cut]) -> Shape:
 class Kernel:
     """A custom call and its static arguments.
 
-    The methods describe one group. `vmap` and sharding put group axes in front of every operand
-    and result; an operand that the groups share has size 1 there.
+    The methods describe one instance. `vmap` and sharding put instance axes in front of every
+    operand and result; an operand that the instances share has size 1 there.
     """
 
     operator: ClassVar[str]  # the name in messages
     target: ClassVar[str]
-    # Whether the handler broadcasts each group axis by itself. If not, an operand that has only
+    # Whether the handler broadcasts each instance axis by itself. If not, an operand that has only
     # some of them is expanded first.
-    broadcasts_groups: ClassVar[bool] = False
+    broadcasts_instances: ClassVar[bool] = False
+    has_plans: ClassVar[bool] = False  # to choose from, which `plans` can then name
 
     def signature(self, *operands: Any) -> Signature:
         raise NotImplementedError
@@ -83,7 +84,7 @@ class Kernel:
     def attributes(self, *operands: Any) -> dict[str, Any]:
         return {}
 
-    def workspace(self, groups: int, *operands: Any) -> int | None:
+    def workspace(self, instances: int, *operands: Any) -> int | None:
         """The bytes of scratch memory, or None if the handler has no slot for any."""
         return None
 
@@ -94,7 +95,7 @@ class Kernel:
         """Why these operands take the plain path under every `implementation`, if they do."""
         return None
 
-    def preference(self, groups: int, *operands: Any) -> str | None:
+    def preference(self, instances: int, *operands: Any) -> str | None:
         """Why `"auto"` leaves these operands to XLA on CUDA, if it does."""
         return None
 

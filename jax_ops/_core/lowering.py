@@ -50,8 +50,8 @@ def choose_path(call: Call, operands: Sequence[Any], results: Sequence[Any], pla
     target: str | None = kernel.target
     obstacle = None
     if platform == "cuda":
-        groups = math.prod(call.groups(operands))
-        if not strict and (reason := kernel.preference(groups, *structs)):
+        instances = math.prod(call.instances(operands))
+        if not strict and (reason := kernel.preference(instances, *structs)):
             return Path(None, reason)
         obstacle = extension.cuda_obstacle()
     elif not strict:
@@ -73,6 +73,8 @@ def _auto_devices(ctx: Any) -> int:
 
 
 def _attribute(value: Any) -> Any:
+    if isinstance(value, str):
+        return value
     if isinstance(value, float):
         return np.float64(value)
     return np.asarray(value, np.int64) if isinstance(value, tuple) else np.int64(value)
@@ -87,13 +89,13 @@ def _fenced(values: Arrays) -> Arrays:
 
 
 def _custom_call(ctx: Any, operands: Arrays, call: Call, target: str) -> Arrays:
-    structs, groups = call.structs(ctx.avals_in), call.groups(ctx.avals_in)
+    structs, instances = call.structs(ctx.avals_in), call.instances(ctx.avals_in)
     outputs = list(ctx.avals_out)
     result_slots = [result is not None for result in call.signature(ctx.avals_in).results]
 
-    # A partitioned call has a workspace for each group, so that it is cut with the data.
-    leading = groups if call.partitioned else ()
-    sharers = 1 if call.partitioned else math.prod(groups)
+    # A partitioned call has a workspace for each instance, so that it is cut with the data.
+    leading = instances if call.partitioned else ()
+    sharers = 1 if call.partitioned else math.prod(instances)
     size = call.kernel.workspace(sharers, *structs)
     if size is not None:
         result_slots.append(size > 0)
@@ -104,8 +106,10 @@ def _custom_call(ctx: Any, operands: Arrays, call: Call, target: str) -> Arrays:
     if call.partitioned:
         shapes = ([aval.shape for aval in avals] for avals in (ctx.avals_in, outputs))
         options["extra_attributes"] = {
-            "mhlo.frontend_attributes": mlir.ir_attribute({"num_batch_dims": str(len(groups))}),
-            "sdy.sharding_rule": ir.Attribute.parse(sharding.sharding_rule(len(groups), *shapes)),
+            "mhlo.frontend_attributes": mlir.ir_attribute({"num_batch_dims": str(len(instances))}),
+            "sdy.sharding_rule": ir.Attribute.parse(
+                sharding.sharding_rule(len(instances), *shapes)
+            ),
         }
     attributes = {
         "operand_slots": call.slots,
@@ -135,7 +139,7 @@ def lower(ctx: Any, *operands: Any, call: Call, platform: str, bind: sharding.Ex
     devices = _auto_devices(ctx)
     if devices > 1 and not call.partitioned and not _is_symbolic([*ctx.avals_in, *ctx.avals_out]):
         pieces = sharding.auto_pieces(call, ctx.avals_in, devices)
-        if pieces > 1 or call.group_axes:
+        if pieces > 1 or call.instance_axes:
             grouped = lambda *xs: sharding.over_auto_axes(bind, call, xs, pieces)
             return mlir.lower_fun(grouped)(ctx, *operands)
     return _custom_call(ctx, operands, call, target)

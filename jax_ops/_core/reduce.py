@@ -33,8 +33,8 @@ def plain_sum(x: jax.Array, axes: tuple[int, ...]) -> jax.Array:
     return jnp.sum(x.astype(accumulator(x.dtype)), axes, keepdims=True)
 
 
-def sum_workspace(groups: int, x: Struct, axes: tuple[int, ...], results: int) -> int:
-    outputs = groups * math.prod(summed_shape(x.shape, axes))
+def sum_workspace(instances: int, x: Struct, axes: tuple[int, ...], results: int) -> int:
+    outputs = instances * math.prod(summed_shape(x.shape, axes))
     terms = bounded(math.prod(x.shape[axis] for axis in axes))
     # With an unknown number of outputs, one long sum asks for the most.
     known = outputs if isinstance(outputs, int) else 1
@@ -47,7 +47,7 @@ def sum_workspace(groups: int, x: Struct, axes: tuple[int, ...], results: int) -
 class Reduce(Kernel):
     operator = "reduce"
     target = "jax_ops_reduce_v1"
-    broadcasts_groups = True
+    broadcasts_instances = True
 
     axes: tuple[int, ...]
 
@@ -59,8 +59,8 @@ class Reduce(Kernel):
     def plain(self, x: jax.Array) -> Arrays:
         return [plain_sum(x, self.axes)]
 
-    def workspace(self, groups: int, x: Struct) -> int:
-        return sum_workspace(groups, x, self.axes, 1)
+    def workspace(self, instances: int, x: Struct) -> int:
+        return sum_workspace(instances, x, self.axes, 1)
 
     def obstacle(self, x: Struct) -> str | None:
         return None if x.dtype in FLOATS else f"no kernel sums {x.dtype}"

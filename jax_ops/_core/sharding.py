@@ -40,9 +40,9 @@ def is_sharded(sharding: NamedSharding | None) -> TypeGuard[NamedSharding]:
 
 
 def _labelled(call: Call, operands: Arrays) -> list[list[tuple[Axes, Shape]]]:
-    """The labels and the shape of each operand, and of each result, group axes included."""
-    signature, groups = call.signature(operands), call.groups(operands)
-    leading = tuple(("group", axis) for axis in range(call.group_axes))
+    """The labels and the shape of each operand, and of each result, instance axes included."""
+    signature, instances = call.signature(operands), call.instances(operands)
+    leading = tuple(("instance", axis) for axis in range(call.instance_axes))
     own = [axes for axes, filled in zip(signature.operands, call.slots, strict=True) if filled]
 
     def label(axes: Axes, shape: Shape) -> tuple[Axes, Shape]:
@@ -51,7 +51,7 @@ def _labelled(call: Call, operands: Arrays) -> list[list[tuple[Axes, Shape]]]:
 
     return [
         [label(axes, x.shape) for axes, x in zip(own, operands, strict=True)],
-        [label(result.axes, groups + result.shape) for result in call.results(operands)],
+        [label(result.axes, instances + result.shape) for result in call.results(operands)],
     ]
 
 
@@ -74,9 +74,9 @@ def _choose_cuts(
 
 def _piece(call: Call, cuts: Mapping[Hashable, Cut], operands: Arrays) -> tuple[Call, Arrays]:
     kernel, slots = call.kernel.shard(cuts, fill(call.slots, operands))
-    # An operand that `shard` adds has no group axes yet.
+    # An operand that `shard` adds has no instance axes yet.
     local = [
-        x if was_there else lax.expand_dims(x, range(call.group_axes))
+        x if was_there else lax.expand_dims(x, range(call.instance_axes))
         for x, was_there in zip(slots, call.slots, strict=True)
         if x is not None
     ]
@@ -102,7 +102,7 @@ def over_explicit_axes(execute: Execute, call: Call, operands: Arrays) -> Arrays
     inputs, outputs = _labelled(call, operands)
     offers = [(axes, sharding) for (axes, _), sharding in zip(inputs, shardings, strict=True)]
     if asked is not None:
-        offers.append((outputs[0][0][call.group_axes :], asked))
+        offers.append((outputs[0][0][call.instance_axes :], asked))
     chosen = _choose_cuts(offers, inputs + outputs)
     in_specs, out_specs = (
         tuple(PartitionSpec(*map(chosen.get, axes)) for axes, _ in arrays)
@@ -152,9 +152,9 @@ def auto_pieces(call: Call, operands: Arrays, devices: int) -> int:
 
 
 def over_auto_axes(execute: Execute, call: Call, operands: Arrays, pieces: int) -> Arrays:
-    """Turns the batch into one more group axis, and gives every operand all the group axes."""
+    """Turns the batch into one more instance axis, and gives every operand all such axes."""
     inputs, outputs = _labelled(call, operands)
-    at, groups = call.group_axes, (*call.groups(operands), pieces)
+    at, instances = call.instance_axes, (*call.instances(operands), pieces)
     in_axes = [at if 0 in axes else None for axes, _ in inputs]
     stacked = [
         x.reshape(*shape[:at], pieces, shape[at] // pieces, *shape[at + 1 :]) if 0 in axes else x
@@ -168,26 +168,26 @@ def over_auto_axes(execute: Execute, call: Call, operands: Arrays, pieces: int) 
         return ready
 
     ready = jax.vmap(prepare, (0, *in_axes), at)(jnp.arange(pieces), *stacked)
-    local = calls[0].replace(group_axes=at + 1, unrounded=True, partitioned=True)
-    results = execute(local, [jnp.broadcast_to(x, groups + x.shape[at + 1 :]) for x in ready])
+    local = calls[0].replace(instance_axes=at + 1, unrounded=True, partitioned=True)
+    results = execute(local, [jnp.broadcast_to(x, instances + x.shape[at + 1 :]) for x in ready])
     return [
         (y.reshape(shape) if 0 in axes or pieces == 1 else y.sum(at)).astype(result.dtype)
         for y, (axes, shape), result in zip(results, outputs, call.results(operands), strict=True)
     ]
 
 
-def sharding_rule(group_axes: int, operands: Sequence[Shape], results: Sequence[Shape]) -> str:
-    """The Shardy rule that ties the group axes of all buffers together, and no others."""
-    sizes = list(operands[0][:group_axes])
+def sharding_rule(instance_axes: int, operands: Sequence[Shape], results: Sequence[Shape]) -> str:
+    """The Shardy rule that ties the instance axes of all buffers together, and no others."""
+    sizes = list(operands[0][:instance_axes])
 
     def factor(index: int) -> str:
         beyond = index - (ord("z") - ord("i"))
         return chr(ord("i") + index) if beyond <= 0 else f"z_{beyond}"
 
     def mapping(shape: Shape) -> str:
-        own = range(len(sizes), len(sizes) + len(shape) - group_axes)
-        sizes.extend(shape[group_axes:])
-        return "[" + ", ".join(map(factor, [*range(group_axes), *own])) + "]"
+        own = range(len(sizes), len(sizes) + len(shape) - instance_axes)
+        sizes.extend(shape[instance_axes:])
+        return "[" + ", ".join(map(factor, [*range(instance_axes), *own])) + "]"
 
     left, right = (", ".join(map(mapping, side)) for side in (operands, results))
     factors = ", ".join(f"{factor(index)}={size}" for index, size in enumerate(sizes))

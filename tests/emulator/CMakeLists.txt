@@ -10,8 +10,7 @@ include(${PRODUCT}/sources.cmake)
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
-list(FILTER JAX_OPS_PLANS EXCLUDE REGEX "plan_(banded|relay|ring|slim|thin)_cost")
-add_library(emulator OBJECT buffers.cc costs.cc library.cc scheduler.cc ${JAX_OPS_PLANS}
+add_library(emulator OBJECT buffers.cc library.cc scheduler.cc ${JAX_OPS_PLANS}
                             ${JAX_OPS_HANDLERS} ${JAX_OPS_KERNELS})
 set_source_files_properties(${JAX_OPS_KERNELS} PROPERTIES LANGUAGE CXX)
 set_source_files_properties(scheduler.cc PROPERTIES COMPILE_OPTIONS "-fno-sanitize=all;-fcf-protection=none")

@@ -4,7 +4,7 @@ With AddressSanitizer preloaded, a sanitized build is used. The C++ runtime must
 or the sanitizer cannot pass exceptions on:
 
     LD_PRELOAD="$(c++ -print-file-name=libasan.so) $(c++ -print-file-name=libstdc++.so)" \\
-        ASAN_OPTIONS=detect_leaks=0 pytest -s tests/test_handlers.py
+        ASAN_OPTIONS=detect_leaks=0 pytest -s tests/kernels/test_handlers.py
 """
 
 import contextlib
@@ -31,7 +31,6 @@ GPUS = {
     "9.0": (227 << 10, True),
     "10.0": (227 << 10, False),
 }
-_WISHES = {"no rings": -1, "thin": -2, "banded": -3}  # as in scheduler.h
 
 
 def build(sanitized):
@@ -106,29 +105,8 @@ def exchanges():
     return launches()["device::Exchange*"]
 
 
-def set_gpu(name):
-    """Takes a compute capability, or an H100 without the ring kernels.
-
-    With "no rings" it leaves out the thin, slim, relay and banded kernels too. With "thin" or
-    "banded", those take all that they can.
-    """
-    if name in _WISHES:
-        return steer(_WISHES[name])
-    load().steer(0, 0)
-    load().set_gpu(*GPUS[name])
-
-
-def steer(seed, shape=-1):
-    """Emulates an H100 whose ring kernels take every layer, with a plan that `seed` draws."""
-    shared_bytes, is_hopper = GPUS["9.0"]
-    load().steer(seed, shape)
-    # Plans are remembered by the size of shared memory, so each wish has a size of its own.
-    load().set_gpu(shared_bytes + 16 * seed + shape + 2, is_hopper)
-
-
-def steer_slim(seed):
-    """Likewise for the slim and relay kernels."""
-    steer(min(_WISHES.values()) - 1 - seed)
+def set_gpu(capability):
+    load().set_gpu(*GPUS[capability])
 
 
 def set_reversed(value):

@@ -71,7 +71,6 @@ int64_t kernel_launches(int i) { return kernels()[i].second; }
 void set_reversed(int value) { reversed = value; }
 void sample(int accesses) { sampled_accesses = accesses; }
 int64_t work_done() { return work; }
-void steer(int seed, int shape) { steering = {seed, shape}; }
 void set_gpu(int shared_bytes, int is_hopper) { gpu = {shared_bytes, is_hopper != 0}; }
 }
 #pragma GCC visibility pop
@@ -82,4 +81,4 @@ void jax_ops::device::fill_zero(Stream stream, void* data, int64_t bytes) {
   if (bytes && !stream.only_loads && !emulator::sampled_accesses) std::memset(data, 0, bytes);
 }
 
-int jax_ops::device::shared_limit() { return emulator::gpu.shared_bytes; }
+jax_ops::device::Gpu jax_ops::device::current_gpu() { return emulator::gpu; }

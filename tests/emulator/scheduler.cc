@@ -15,13 +15,12 @@ namespace emulator {
 
 Place place;
 bool reversed = false;
-Gpu gpu;
 
 namespace {
 
 // Each block of a cluster has its own kBlockThreads fibers.
 constexpr int kBlockThreads = 1024, kMaxThreads = jax_ops::device::kMaxCluster * kBlockThreads;
-constexpr int kLanes = 32, kTeamThreads = 4 * kLanes, kStackBytes = 256 * 1024;
+constexpr int kLanes = 32, kWarpgroupThreads = 4 * kLanes, kStackBytes = 256 * 1024;
 constexpr int64_t kSampledClusters = 3;
 
 enum class State { kReady, kWatching, kAtWarpBarrier, kAtBlockBarrier, kAtClusterBarrier, kDone };
@@ -33,7 +32,7 @@ struct Fiber {
   int shares;  // picks the warp's buffer: a lane may be one exchange ahead of the others
   const int* watched;
   int seen, held_registers, products;
-  uint64_t team_steps;  // a hash of them
+  uint64_t warpgroup_steps;  // a hash of them
 };
 
 struct NamedBarrier {
@@ -136,11 +135,11 @@ int count_in(State state) {
   return count;
 }
 
-bool teams_kept_in_step() {
+bool warpgroups_kept_in_step() {
   for (int rank = 0; rank < place.cluster; ++rank) {
     const Fiber* block = fibers + rank * kBlockThreads;
     for (int i = 0; i < place.threads; ++i) {
-      if (block[i].team_steps != block[i & -kTeamThreads].team_steps) return false;
+      if (block[i].warpgroup_steps != block[i & -kWarpgroupThreads].warpgroup_steps) return false;
     }
   }
   return true;
@@ -154,7 +153,7 @@ void run_cluster(int first_block) {
     for (int i = rank * kBlockThreads; i < rank * kBlockThreads + place.threads; ++i) {
       fibers[i].state = State::kReady, fibers[i].shares = 0,
       fibers[i].held_registers = std::min(65536 / place.threads & -8, 128);
-      fibers[i].products = 0, fibers[i].team_steps = 0;
+      fibers[i].products = 0, fibers[i].warpgroup_steps = 0;
       copies_in_flight[i].clear();
     }
   }
@@ -166,7 +165,8 @@ void run_cluster(int first_block) {
     }
     if (failure) return;
     if (count_in(State::kDone) == all) {
-      if (!teams_kept_in_step()) failure = "only some warps of a team started or awaited a product";
+      if (!warpgroups_kept_in_step())
+        failure = "only some warps of a team started or awaited a product";
       return;
     }
     if (count_in(State::kAtClusterBarrier) != all) break;
@@ -190,10 +190,10 @@ void cut_short() { fault(kCutShort); }
 
 std::vector<Copy>& copies() { return copies_in_flight[running]; }
 
-int& open_products() { return fibers[running].products; }
+int& open_wgmmas() { return fibers[running].products; }
 
-void take_team_step(TeamStep step) {
-  fibers[running].team_steps = fibers[running].team_steps * 1000003 + int(step);
+void take_warpgroup_step(WarpgroupStep step) {
+  fibers[running].warpgroup_steps = fibers[running].warpgroup_steps * 1000003 + int(step);
 }
 
 void block_barrier() { count_access(), pause(State::kAtBlockBarrier); }

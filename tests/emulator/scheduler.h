@@ -73,34 +73,18 @@ struct Copy {
 std::vector<Copy>& copies();
 
 // How many products the running thread has started and not waited for.
-int& open_products();
+int& open_wgmmas();
 
 // Four adjacent warps must start and await Hopper's products together, so each thread's steps are
-// compared with its team's when the block ends.
-enum class TeamStep { kMultiply = 1, kStart, kAwait };
-void take_team_step(TeamStep step);
+// compared with its warpgroup's when the block ends.
+enum class WarpgroupStep { kMultiply = 1, kStart, kAwait };
+void take_warpgroup_step(WarpgroupStep step);
 
 // Whether threads and blocks take their turns from the last to the first. A missing barrier shows
 // in one order or the other.
 extern bool reversed;
 
-// What the plans and launches can tell about the GPU.
-struct Gpu {
-  int shared_bytes;  // of a block, at most
-  bool is_hopper;
-};
-extern Gpu gpu;
-
-// Unless `seed` is 0, the ring kernels take all the work that they can, with a random plan of this
-// shape if there is one. If it is negative, they take none. The thin or the banded kernels take
-// all that they can if it names them, and the slim and relay ones, with a random plan, if it is
-// below those. Each takes none if it is anything else but 0.
-struct Steering {
-  static constexpr int kThin = -2, kBanded = -3;
-
-  int seed, shape;
-};
-inline Steering steering;
+inline jax_ops::device::Gpu gpu;
 
 // Gives a kernel's count of launches, which also stands for the kernel.
 int64_t* enrol(const char* mangled_name);

@@ -6,9 +6,9 @@
 
 namespace jax_ops {
 
-// kFunction(arguments...), which each thread works out once.
+// kFunction(arguments...), which each thread works out once. It lasts until the thread's next call.
 template <auto kFunction, typename... Arguments>
-auto remembered(const Arguments&... arguments) {
+const auto& remembered(const Arguments&... arguments) {
   constexpr unsigned kMostResults = 4096;
   thread_local std::map<std::tuple<Arguments...>, decltype(kFunction(arguments...))> results;
   const std::tuple key(arguments...);

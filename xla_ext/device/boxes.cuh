@@ -8,9 +8,9 @@
 
 namespace jax_ops::device {
 
-using BoxMap = CUtensorMap;
+using TensorMap = CUtensorMap;
 
-inline BoxMap make_map(const Boxes& boxes) {
+inline TensorMap make_tensor_map(const Boxes& boxes) {
   static const auto encode = [] {
     void* function = nullptr;
     check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000,
@@ -24,7 +24,7 @@ inline BoxMap make_map(const Boxes& boxes) {
                                 boxes.extents[3]};
   const cuuint32_t box[] = {cuuint32_t(boxes.line_bytes / 8), cuuint32_t(boxes.lines), 1, 1},
                    steps[] = {1, 1, 1, 1};
-  BoxMap map;
+  TensorMap map;
   const CUresult status =
       encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT64, 4, boxes.data, extents, boxes.strides, box,
              steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
@@ -36,22 +36,23 @@ inline BoxMap make_map(const Boxes& boxes) {
 }
 
 // Starts to bring a box to L2.
-JAX_OPS_DEVICE void prefetch_box(const BoxMap& map, int vector, int line, int plane, int volume) {
+JAX_OPS_DEVICE void tma_prefetch(const TensorMap& map, int vector, int line, int plane,
+                                 int volume) {
   JAX_OPS_HOPPER("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];" ::"l"(&map),
                  "r"(2 * vector), "r"(line), "r"(plane), "r"(volume));
 }
 
 // Copies a box to its array, for what was fenced and then passed a barrier. What lies outside the
 // array is left out.
-JAX_OPS_DEVICE void store_box(const void* from, const BoxMap& map, int vector, int line, int plane,
-                              int volume) {
+JAX_OPS_DEVICE void tma_store(const void* from, const TensorMap& map, int vector, int line,
+                              int plane, int volume) {
   JAX_OPS_HOPPER(
       "cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%1, {%2, %3, %4, %5}], [%0];" ::"r"(
           shared_address(from)),
       "l"(&map), "r"(2 * vector), "r"(line), "r"(plane), "r"(volume));
 }
 
-JAX_OPS_DEVICE void store_vectors(void* to, const void* from, int bytes) {
+JAX_OPS_DEVICE void bulk_store(void* to, const void* from, int bytes) {
   JAX_OPS_HOPPER("cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], %2;" ::"l"(to),
                  "r"(shared_address(from)), "r"(bytes));
 }
@@ -62,7 +63,7 @@ JAX_OPS_DEVICE void await_stores() {
 }
 
 // Counts the threads and the bytes that arrive, round after round. It lives in shared memory.
-class Arrivals {
+class Mbarrier {
  public:
   JAX_OPS_DEVICE void prepare(int threads = 1) {
     JAX_OPS_HOPPER("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(this)),
@@ -74,7 +75,7 @@ class Arrivals {
     JAX_OPS_HOPPER("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(this)));
   }
 
-  // Arrives once each `copy_async` that the thread has started is done.
+  // Arrives once each `cp_async` that the thread has started is done.
   JAX_OPS_DEVICE void arrive_after_copies() {
     JAX_OPS_HOPPER(
         "cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(shared_address(this)));
@@ -89,7 +90,7 @@ class Arrivals {
   // Adds bytes and arrives. A barrier orders threads but not the copy engine: the fence puts the
   // copies after `prepare`, and after all that the block did before its last barrier.
   JAX_OPS_DEVICE void expect(int bytes) {
-    fence_engines();
+    fence_proxy_async();
     JAX_OPS_HOPPER(
         "mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(this)),
         "r"(bytes));
@@ -97,7 +98,7 @@ class Arrivals {
 
   // `to` is aligned to 128 bytes, and the box begins at vector `vector` of line `line`. What lies
   // outside the array arrives as zeros.
-  JAX_OPS_DEVICE void copy_box(void* to, const BoxMap& map, int vector, int line, int plane,
+  JAX_OPS_DEVICE void tma_load(void* to, const TensorMap& map, int vector, int line, int plane,
                                int volume) {
     JAX_OPS_HOPPER(
         "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, "
@@ -105,7 +106,7 @@ class Arrivals {
         "l"(&map), "r"(2 * vector), "r"(line), "r"(plane), "r"(volume), "r"(shared_address(this)));
   }
 
-  JAX_OPS_DEVICE void copy_vectors(void* to, const void* from, int bytes) {
+  JAX_OPS_DEVICE void bulk_load(void* to, const void* from, int bytes) {
     JAX_OPS_HOPPER(
         "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::
             "r"(shared_address(to)),

@@ -7,12 +7,9 @@
 
 namespace jax_ops::device {
 
-// Whether the current device runs the sm_90a build of `Kernel`, which alone has the functions here
-// and in boxes.cuh. Every other GPU, newer ones too, runs code that was compiled for compute_80.
-template <typename Kernel>
-bool runs_on_hopper() {
-  return attributes_of<Kernel>().ptxVersion == 90;
-}
+#ifndef JAX_OPS_SM90A
+#error "A Hopper would trap in this file's kernels. Declare the family's kArch in its plan.h."
+#endif
 
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
 #define JAX_OPS_HOPPER(...) asm volatile(__VA_ARGS__ : "memory")
@@ -21,7 +18,7 @@ bool runs_on_hopper() {
 #endif
 
 // The copy engine and the tensor cores then see the shared memory that this thread sees.
-JAX_OPS_DEVICE void fence_engines() { JAX_OPS_HOPPER("fence.proxy.async.shared::cta;" ::); }
+JAX_OPS_DEVICE void fence_proxy_async() { JAX_OPS_HOPPER("fence.proxy.async.shared::cta;" ::); }
 
 // Four adjacent warps give up registers together, or wait until others have and take them.
 template <int kKept>
@@ -34,9 +31,9 @@ JAX_OPS_DEVICE void take_registers() {
   JAX_OPS_HOPPER("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kWanted));
 }
 
-// The inverse of `read_matrices`.
+// The inverse of `ldmatrix`.
 template <bool kTransposed>
-JAX_OPS_DEVICE void write_matrices(void* row, const uint32_t (&words)[4]) {
+JAX_OPS_DEVICE void stmatrix(void* row, const uint32_t (&words)[4]) {
 #define JAX_OPS_WRITE(option)                                                      \
   JAX_OPS_HOPPER("stmatrix.sync.aligned.m8n8.x4" option                            \
                  ".shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(shared_address(row)), \
@@ -50,7 +47,7 @@ JAX_OPS_DEVICE void write_matrices(void* row, const uint32_t (&words)[4]) {
 // rounded, the compiler would round all of a thread's sums ahead of a loop, and run out of
 // registers.
 template <typename T, bool kTransposed>
-JAX_OPS_DEVICE void write_rounded(void* row, const float* pairs) {
+JAX_OPS_DEVICE void stmatrix_rounded(void* row, const float* pairs) {
 #define JAX_OPS_WRITE(type, option)                                                             \
   if constexpr (std::is_same_v<T, type>)                                                        \
   JAX_OPS_HOPPER(                                                                               \
@@ -78,8 +75,8 @@ JAX_OPS_DEVICE void write_rounded(void* row, const float* pairs) {
 // kTransposed, a vector of columns for each reduction index. Until it has been awaited, nothing may
 // change `a` or `b`, and only other products may touch `sums`.
 template <typename T, int N, bool kTransposed, int kSteps, int kTiles>
-JAX_OPS_DEVICE void start_product(float (&sums)[kTiles][N / 2], uint32_t (&a)[kSteps][kTiles][4],
-                                  const void* b, int lines, int step) {
+JAX_OPS_DEVICE void wgmma_async(float (&sums)[kTiles][N / 2], uint32_t (&a)[kSteps][kTiles][4],
+                                const void* b, int lines, int step) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
   // With no swizzle, a descriptor's distances are to the next reduction indices and the next
   // columns.
@@ -102,9 +99,8 @@ JAX_OPS_DEVICE void start_product(float (&sums)[kTiles][N / 2], uint32_t (&a)[kS
 // The same for 16-bit strips `a`, with a vector for each of the four warps' rows. Step i begins at
 // vector `a_vectors[i]` of them.
 template <typename T, int N, int kSteps>
-JAX_OPS_DEVICE void start_shared_product(float (&sums)[1][N / 2], const void* a, int a_lines,
-                                         const int* a_vectors, const void* b, int b_lines,
-                                         int step) {
+JAX_OPS_DEVICE void wgmma_async_shared(float (&sums)[1][N / 2], const void* a, int a_lines,
+                                       const int* a_vectors, const void* b, int b_lines, int step) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
 // The sums' operand numbers begin at 5, so five places are taken up before them.
 #define JAX_OPS_SHARED(n, type, rows, columns)                                                   \
@@ -142,7 +138,7 @@ JAX_OPS_DEVICE void start_shared_product(float (&sums)[1][N / 2], const void* a,
 
 // Waits for all but the last kPending. The four warps must all do so, at the same place.
 template <int kPending, int kTiles, int kSums>
-JAX_OPS_DEVICE void await_products(float (&sums)[kTiles][kSums]) {
+JAX_OPS_DEVICE void wgmma_wait(float (&sums)[kTiles][kSums]) {
   JAX_OPS_HOPPER("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending));
   if constexpr (kPending == 0) {
     JAX_OPS_UNROLL

@@ -40,9 +40,6 @@ cudaFuncAttributes attributes_of() {
 
 template <typename Kernel>
 void launch(Stream stream, Grid grid, const Kernel& kernel) {
-#ifndef JAX_OPS_SM90A
-  static_assert(!NeedsHopper<Kernel>, "this file is not compiled for sm_90a");
-#endif
   if (grid.blocks == 0) return;
   require(grid.blocks <= INT32_MAX, "a grid of ", grid.blocks, " blocks is too large");
   if (stream.only_loads) return void(attributes_of<Kernel>());
@@ -50,9 +47,9 @@ void launch(Stream stream, Grid grid, const Kernel& kernel) {
   if (grid.shared_bytes > 48 * 1024) {
     // The limit belongs to the current device, so it is raised each time, and always to the same
     // value, so that concurrent callers cannot lower it for each other.
-    check(
-        cudaFuncSetAttribute(function, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_limit()),
-        "raising the shared-memory limit");
+    check(cudaFuncSetAttribute(function, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                               current_gpu().shared_bytes),
+          "raising the shared-memory limit");
   }
   void* arguments[] = {const_cast<Kernel*>(&kernel)};
   cudaLaunchAttribute cluster{cudaLaunchAttributeClusterDimension};

@@ -15,7 +15,7 @@ JAX_OPS_DEVICE void sync_warp() { __syncwarp(); }
 
 // Starts to copy 4 or 16 bytes to shared memory. Writes zeros, and reads nothing, unless `exists`.
 template <int kBytes>
-JAX_OPS_DEVICE void copy_async(void* to, const void* from, bool exists) {
+JAX_OPS_DEVICE void cp_async(void* to, const void* from, bool exists) {
   const uint32_t address = shared_address(to), size = exists ? kBytes : 0;
   if constexpr (kBytes == 16) {
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(address), "l"(from),
@@ -28,7 +28,7 @@ JAX_OPS_DEVICE void copy_async(void* to, const void* from, bool exists) {
 
 // Predicated, never a branch.
 template <int kBytes>
-JAX_OPS_DEVICE void copy_async_if(bool condition, void* to, const void* from, bool exists) {
+JAX_OPS_DEVICE void cp_async_if(bool condition, void* to, const void* from, bool exists) {
 #define JAX_OPS_COPY(cache)                                                     \
   asm volatile("{.reg .pred p; setp.ne.b32 p, %4, 0; @p cp.async." cache        \
                ".shared.global [%0], [%1], %2, %3;}" ::"r"(shared_address(to)), \
@@ -38,27 +38,27 @@ JAX_OPS_DEVICE void copy_async_if(bool condition, void* to, const void* from, bo
 #undef JAX_OPS_COPY
 }
 
-JAX_OPS_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+JAX_OPS_DEVICE void cp_async_commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 // After a barrier, `multiply` then sees what the thread has written to shared memory.
-JAX_OPS_DEVICE void fence_products() {
+JAX_OPS_DEVICE void fence_mma() {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 #endif
 }
 
 // Waits for all but the thread's last `pending` commits, up to 2, and fences them likewise.
-JAX_OPS_DEVICE void await_copies(int pending) {
+JAX_OPS_DEVICE void cp_async_wait(int pending) {
   if (pending == 0) asm volatile("cp.async.wait_group 0;" ::: "memory");
   if (pending == 1) asm volatile("cp.async.wait_group 1;" ::: "memory");
   if (pending == 2) asm volatile("cp.async.wait_group 2;" ::: "memory");
-  fence_products();
+  fence_mma();
 }
 
 // Four 8 x 8 matrices of 16-bit elements. Lane 8 * i + r names row r of matrix i, and gets from
 // each matrix the pair at row lane / 4 and column 2 * (lane % 4).
 template <bool kTransposed>
-JAX_OPS_DEVICE void read_matrices(const void* row, uint32_t (&words)[4]) {
+JAX_OPS_DEVICE void ldmatrix(const void* row, uint32_t (&words)[4]) {
 #define JAX_OPS_READ(option)                                                                \
   asm volatile("ldmatrix.sync.aligned.m8n8.x4" option ".shared.b16 {%0, %1, %2, %3}, [%4];" \
                : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])             \
@@ -81,8 +81,7 @@ JAX_OPS_DEVICE uint32_t round_tf32(uint32_t bits) {
 // One warp's product of 16 rows and 8 columns, over 16 terms of 16 bits. The rows and the sums are
 // as in `multiply` below, and a lane gives words q and q + 4 of column g.
 template <typename T>
-JAX_OPS_DEVICE void multiply_halves(float* sums, const uint32_t (&a)[4], uint32_t low,
-                                    uint32_t high) {
+JAX_OPS_DEVICE void mma_m16n8k16(float* sums, const uint32_t (&a)[4], uint32_t low, uint32_t high) {
 #define JAX_OPS_MULTIPLY(type)                                               \
   asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                 \
       ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
@@ -97,7 +96,7 @@ JAX_OPS_DEVICE void multiply_halves(float* sums, const uint32_t (&a)[4], uint32_
 template <typename T>
 JAX_OPS_DEVICE void add_rows(float (&totals)[4], const uint32_t (&a)[4]) {
   constexpr uint32_t kOnes = std::is_same_v<T, f16> ? 0x3c003c00 : 0x3f803f80;
-  multiply_halves<T>(totals, a, kOnes, kOnes);
+  mma_m16n8k16<T>(totals, a, kOnes, kOnes);
 }
 
 // Whether the lane's part of some such tiles holds no NaN and no infinity.
@@ -118,8 +117,8 @@ JAX_OPS_DEVICE bool are_finite(const uint32_t (&a)[kTiles][1][4]) {
 // One warp's product of 16 rows and 8 columns, over 8 TF32 terms. With g = lane / 4 and
 // q = lane % 4, a lane gives terms q and q + 4 of rows g and g + 8 and of column g. It adds to the
 // sums of columns 2 * q and 2 * q + 1 in those rows.
-JAX_OPS_DEVICE void multiply_pairs(float* upper_sums, float* lower_sums, const uint32_t* upper,
-                                   const uint32_t* lower, const uint32_t* column) {
+JAX_OPS_DEVICE void mma_m16n8k8(float* upper_sums, float* lower_sums, const uint32_t* upper,
+                                const uint32_t* lower, const uint32_t* column) {
   asm("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, "
       "{%8, %9}, {%0, %1, %2, %3};"
       : "+f"(upper_sums[0]), "+f"(upper_sums[1]), "+f"(lower_sums[0]), "+f"(lower_sums[1])
@@ -221,16 +220,16 @@ JAX_OPS_DEVICE void multiply_step(float (&sums)[kTiles][N / 2], uint32_t (&a)[kT
   for (int j = 0; j < N / 8; ++j) {
     const int line = 8 * (kTransposed ? half : j + second) + lane % 8,
               vector = kTransposed ? j + second : half;
-    if (j % 2 == 0) read_matrices<kTransposed>(b + panel_offset(lines, line, 16 * vector), words);
+    if (j % 2 == 0) ldmatrix<kTransposed>(b + panel_offset(lines, line, 16 * vector), words);
     JAX_OPS_UNROLL
     for (int tile = 0; tile < kTiles; ++tile) {
       float* d = sums[tile] + 4 * j;
       const uint32_t* column = words + j % 2 * 2;
       if constexpr (std::is_same_v<T, float>) {
         const uint32_t upper[] = {a[tile][0], a[tile][2]}, lower[] = {a[tile][1], a[tile][3]};
-        multiply_pairs(d, d + 2, upper, lower, column);
+        mma_m16n8k8(d, d + 2, upper, lower, column);
       } else {
-        multiply_halves<T>(d, a[tile], column[0], column[1]);
+        mma_m16n8k16<T>(d, a[tile], column[0], column[1]);
       }
     }
   }

@@ -1,8 +1,8 @@
 // A few adjacent elements in registers, and the ways to load and store them.
 #pragma once
 
-#include "base/convolution.h"
 #include "device/intrinsics.cuh"
+#include "ops/conv/problem.h"
 
 namespace jax_ops {
 
@@ -236,8 +236,9 @@ JAX_OPS_DEVICE Acc load_as(const void* data, Type type, int64_t index) {
 
 // Zero if there is no bias.
 template <typename Acc>
-JAX_OPS_DEVICE Acc load_bias(const Operand& bias, int64_t group, int64_t index) {
-  return bias.data ? load_as<Acc>(bias.data, bias.type, group * bias.group_stride + index) : 0;
+JAX_OPS_DEVICE Acc load_bias(const Operand& bias, int64_t instance, int64_t index) {
+  return bias.data ? load_as<Acc>(bias.data, bias.type, instance * bias.instance_stride + index)
+                   : 0;
 }
 
 template <typename Acc>

@@ -1,3 +1,5 @@
+#include <map>
+
 #include "device/launch.cuh"
 
 namespace jax_ops::device {
@@ -15,13 +17,23 @@ void fill_zero(Stream stream, void* data, int64_t bytes) {
         "cudaMemsetAsync");
 }
 
-int shared_limit() {
-  int device = 0, bytes = 0;
+struct Probe {
+  static constexpr int kThreads = 1, kMinBlocks = 1;
+  __device__ void operator()() const {}
+};
+
+Gpu current_gpu() {
+  int device = 0;
   check(cudaGetDevice(&device), "cudaGetDevice");
+  thread_local std::map<int, Gpu> known;
+  if (const auto found = known.find(device); found != known.end()) return found->second;
+  int bytes = 0;
   check(cudaDeviceGetAttribute(&bytes, cudaDevAttrMaxSharedMemoryPerBlockOptin, device),
         "asking for the shared-memory limit");
-  return bytes;
+  return known[device] = {bytes, attributes_of<Probe>().ptxVersion == 90};
 }
+
+void synchronize() { check(cudaDeviceSynchronize(), "a kernel"); }
 
 int driver_version() {
   int version = 0;

@@ -1,6 +1,7 @@
 // What host code needs from the CUDA runtime. The emulator has its own definitions.
 #pragma once
 
+#include <compare>
 #include <cstdint>
 
 #include "base/portable.h"
@@ -16,8 +17,17 @@ struct Stream {
 // The shared memory that a block may use on every supported GPU: 8.6, 8.9 and 12.x have no more.
 inline constexpr int kLeastSharedBytes = 99 * 1024;
 
-// The same for the current device, which XLA sets to that of the stream before it calls a handler.
-int shared_limit();
+// What plans depend on.
+struct Gpu {
+  int shared_bytes;  // the most that a block may use
+  // Whether it runs the code that was built for sm_90a. All others, newer too, run compute_80's.
+  bool is_hopper;
+
+  auto operator<=>(const Gpu&) const = default;
+};
+
+// XLA makes the stream's device the current one before it calls a handler.
+Gpu current_gpu();
 
 struct Grid {
   int64_t blocks;
@@ -53,6 +63,9 @@ JAX_OPS_INLINE constexpr uint32_t panel_offset(uint32_t lines, uint32_t line, ui
 }
 
 void fill_zero(Stream stream, void* data, int64_t bytes);
+
+// Waits for all that the current device has been given. No handler may.
+void synchronize();
 
 // As 1000 * major + 10 * minor; 0 with no driver. Creates no context.
 int driver_version();

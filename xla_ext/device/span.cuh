@@ -27,14 +27,14 @@ JAX_OPS_DEVICE void load_span(T* buffer, const T* first, int count, const T* end
   const int whole = least<int64_t>(early + count + V - 1, end - from) & -V;
   JAX_OPS_ROLLED
   for (int i = team.lane * V; i < whole; i += team.size * V)
-    device::copy_async<kVectorBytes>(buffer + i, from + i, true);
+    device::cp_async<kVectorBytes>(buffer + i, from + i, true);
   const int rest = whole + team.lane;
   if (rest < early + count) Pack<T, 1>::load(from + rest).store_shared(buffer + rest);
 }
 
 JAX_OPS_DEVICE void await_spans() {
-  device::commit_copies();
-  device::await_copies(0);
+  device::cp_async_commit();
+  device::cp_async_wait(0);
   device::sync_block();
 }
 

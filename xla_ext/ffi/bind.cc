@@ -67,6 +67,10 @@ class XlaCall : public Call {
     return Shape(values.begin(), values.size());
   }
 
+  std::string_view text(std::string_view name) const override {
+    return attributes_.contains(name) ? attribute<std::string_view>(name) : "";
+  }
+
  private:
   template <typename T>
   T attribute(std::string_view name) const {
@@ -119,6 +123,9 @@ uint64_t fingerprint(const XLA_FFI_CallFrame& frame) {
     } else if (frame.attrs.types[i] == XLA_FFI_AttrType_ARRAY) {
       const auto& array = *static_cast<const XLA_FFI_Array*>(frame.attrs.attrs[i]);
       add(array.dtype, array.data, array.size);
+    } else if (frame.attrs.types[i] == XLA_FFI_AttrType_STRING) {
+      const auto& text = *static_cast<const XLA_FFI_ByteSpan*>(frame.attrs.attrs[i]);
+      add(XLA_FFI_DataType_U8, text.ptr, text.len);
     }
   }
   return hash;

@@ -96,6 +96,9 @@ class Call {
   virtual double real(std::string_view name) const = 0;
   virtual Shape integers(std::string_view name) const = 0;
 
+  // Empty if it is absent.
+  virtual std::string_view text(std::string_view name) const = 0;
+
   int64_t integer(std::string_view name, int64_t low, int64_t high = kMaxExtent) const {
     const int64_t value = raw_integer(name);
     require(low <= value && value <= high, name, " = ", value, " is outside [", low, ", ", high,
@@ -113,10 +116,10 @@ class Call {
 };
 
 // The axes that vmap and sharding put in front of a kernel's own, counted as one.
-class Groups {
+class Instances {
  public:
-  // `whole` has every group, and `rank` axes of its own.
-  Groups(const Buffer& whole, int rank) {
+  // `whole` has every instance, and `rank` axes of its own.
+  Instances(const Buffer& whole, int rank) {
     require(whole.shape.rank() >= rank, "shape ", whole.shape, " has fewer than ", rank, " axes");
     shape_ = whole.shape.first(whole.shape.rank() - rank);
   }
@@ -124,28 +127,29 @@ class Groups {
   int rank() const { return shape_.rank(); }
   int64_t count() const { return shape_.elements(); }
 
-  // A buffer's shape within one group.
+  // A buffer's shape within one instance.
   Shape inner(const char* name, const Buffer& buffer, int own_rank) const {
     require(buffer.shape.rank() == rank() + own_rank, name, " has shape ", buffer.shape,
             " but needs rank ", rank() + own_rank);
     return buffer.shape.last(own_rank);
   }
 
-  // Checks an operand's shape, and gives the elements between its groups: 0 if it is shared.
+  // Checks an operand's shape, and gives the elements between its instances: 0 if it is shared.
   int64_t stride(const char* name, const Buffer& buffer, Shape expected) const {
     if (!buffer) return 0;
     require(inner(name, buffer, expected.rank()) == expected, name, " has shape ", buffer.shape,
             " but must end in ", expected);
     const Shape leading = buffer.shape.first(rank());
     if (leading == shape_) return expected.elements();
-    require(leading.elements() == 1, name, " has groups ", leading, ", not ", shape_, " or one");
+    require(leading.elements() == 1, name, " has instances ", leading, ", not ", shape_, " or one");
     return 0;
   }
 
   // Checks the shape of a result, which cannot be shared.
   void expect(const char* name, const Buffer& buffer, Shape expected) const {
     stride(name, buffer, expected);
-    require(!buffer || Shape(buffer.shape.first(rank())) == shape_, name, " needs groups ", shape_);
+    require(!buffer || Shape(buffer.shape.first(rank())) == shape_, name, " needs instances ",
+            shape_);
   }
 
  private:

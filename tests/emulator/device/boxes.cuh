@@ -8,9 +8,9 @@
 
 namespace jax_ops::device {
 
-using BoxMap = Boxes;
+using TensorMap = Boxes;
 
-inline BoxMap make_map(const Boxes& boxes) {
+inline TensorMap make_tensor_map(const Boxes& boxes) {
   bool valid = reinterpret_cast<uintptr_t>(boxes.data) % kVectorBytes == 0;
   for (uint64_t stride : boxes.strides) valid &= stride % kVectorBytes == 0 && stride >> 40 == 0;
   for (uint64_t extent : boxes.extents) valid &= extent > 0 && extent >> 32 == 0;
@@ -25,7 +25,8 @@ inline BoxMap make_map(const Boxes& boxes) {
 
 // Calls visit(a vector of the box, its place in the array or null).
 template <typename Visit>
-void each_vector(const void* box, const BoxMap& map, std::array<int64_t, 4> corner, Visit visit) {
+void each_vector(const void* box, const TensorMap& map, std::array<int64_t, 4> corner,
+                 Visit visit) {
   expect_offset(box, map.swizzled ? 8 * kPanelLineBytes : 128);
   for (int64_t i = 0; i < map.lines; ++i) {
     for (int byte = 0; byte < map.line_bytes; byte += kVectorBytes) {
@@ -41,7 +42,7 @@ void each_vector(const void* box, const BoxMap& map, std::array<int64_t, 4> corn
   }
 }
 
-inline void prefetch_box(const BoxMap&, int, int, int, int) { expect_hopper(); }
+inline void tma_prefetch(const TensorMap&, int, int, int, int) { expect_hopper(); }
 
 // A store lands when its thread waits for it, and its source may not change before that.
 inline void begin_store(void* to, const void* from) {
@@ -50,7 +51,7 @@ inline void begin_store(void* to, const void* from) {
   emulator::copies().push_back(copy);
 }
 
-inline void store_box(const void* from, const BoxMap& map, int vector, int line, int plane,
+inline void tma_store(const void* from, const TensorMap& map, int vector, int line, int plane,
                       int volume) {
   if (vector < 0 || line < 0) emulator::fault("a store that begins before its array");
   each_vector(from, map, {vector, line, plane, volume}, [](const char* staged, char* to) {
@@ -58,7 +59,7 @@ inline void store_box(const void* from, const BoxMap& map, int vector, int line,
   });
 }
 
-inline void store_vectors(void* to, const void* from, int bytes) {
+inline void bulk_store(void* to, const void* from, int bytes) {
   for (int byte = 0; byte < bytes; byte += kVectorBytes)
     begin_store(static_cast<char*>(to) + byte, static_cast<const char*>(from) + byte);
 }
@@ -72,7 +73,7 @@ inline void await_stores() {
 }
 
 // A destination holds NaN until some thread has waited for its round.
-class Arrivals {
+class Mbarrier {
  public:
   void prepare(int threads = 1) {
     expect_hopper();
@@ -81,7 +82,7 @@ class Arrivals {
   }
 
   void arrive() {
-    if (emulator::open_products()) emulator::fault("a stage was given up while a product read it");
+    if (emulator::open_wgmmas()) emulator::fault("a stage was given up while a product read it");
     if (state().missing-- == 0) emulator::fault("too many arrivals");
     settle();
   }
@@ -96,12 +97,12 @@ class Arrivals {
 
   void expect(int bytes) { add_bytes(bytes), arrive(); }
 
-  void copy_box(void* to, const BoxMap& map, int vector, int line, int plane, int volume) {
+  void tma_load(void* to, const TensorMap& map, int vector, int line, int plane, int volume) {
     each_vector(to, map, {vector, line, plane, volume},
                 [&](char* staged, const char* from) { start(staged, from); });
   }
 
-  void copy_vectors(void* to, const void* from, int bytes) {
+  void bulk_load(void* to, const void* from, int bytes) {
     for (int byte = 0; byte < bytes; byte += kVectorBytes)
       start(static_cast<char*>(to) + byte, static_cast<const char*>(from) + byte);
   }

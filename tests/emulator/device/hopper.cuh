@@ -8,16 +8,11 @@
 
 namespace jax_ops::device {
 
-template <typename Kernel>
-bool runs_on_hopper() {
-  return emulator::gpu.is_hopper;
-}
-
 inline void expect_hopper() {
   if (!emulator::gpu.is_hopper) emulator::fault("an instruction that this GPU does not have");
 }
 
-inline void fence_engines() { expect_hopper(); }
+inline void fence_proxy_async() { expect_hopper(); }
 
 template <int kKept>
 void give_registers() {
@@ -30,7 +25,7 @@ void take_registers() {
 }
 
 template <bool kTransposed>
-void write_matrices(void* row, const uint32_t (&words)[4]) {
+void stmatrix(void* row, const uint32_t (&words)[4]) {
   const auto* lanes = emulator::share_with_warp(std::to_array(words));
   const int matrix = lane_index() / 8, own = lane_index() % 8;
   uint16_t elements[8];
@@ -43,10 +38,10 @@ void write_matrices(void* row, const uint32_t (&words)[4]) {
 }
 
 template <typename T, bool kTransposed>
-void write_rounded(void* row, const float* pairs) {
+void stmatrix_rounded(void* row, const float* pairs) {
   uint32_t words[4];
   for (int i = 0; i < 4; ++i) words[i] = round_pair<T>(pairs[2 * i], pairs[2 * i + 1]);
-  write_matrices<kTransposed>(row, words);
+  stmatrix<kTransposed>(row, words);
 }
 
 constexpr uint32_t strip_offset(uint32_t lines, uint32_t line, uint32_t byte) {
@@ -54,10 +49,10 @@ constexpr uint32_t strip_offset(uint32_t lines, uint32_t line, uint32_t byte) {
 }
 
 template <typename T, int N, bool kTransposed, int kSteps, int kTiles>
-void start_product(float (&sums)[kTiles][N / 2], uint32_t (&a)[kSteps][kTiles][4], const void* b,
-                   int lines, int step) {
+void wgmma_async(float (&sums)[kTiles][N / 2], uint32_t (&a)[kSteps][kTiles][4], const void* b,
+                 int lines, int step) {
   expect_offset(b, kVectorBytes);
-  ++emulator::open_products(), emulator::take_team_step(emulator::TeamStep::kStart);
+  ++emulator::open_wgmmas(), emulator::take_warpgroup_step(emulator::WarpgroupStep::kStart);
   for (int i = 0; i < kSteps * kTiles; ++i) {
     multiply_tile<T, kTransposed, strip_offset>(sums[i % kTiles], a[i / kTiles][i % kTiles],
                                                 static_cast<const char*>(b), lines,
@@ -66,25 +61,25 @@ void start_product(float (&sums)[kTiles][N / 2], uint32_t (&a)[kSteps][kTiles][4
 }
 
 template <typename T, int N, int kSteps>
-void start_shared_product(float (&sums)[1][N / 2], const void* a, int a_lines, const int* a_vectors,
-                          const void* b, int b_lines, int step) {
+void wgmma_async_shared(float (&sums)[1][N / 2], const void* a, int a_lines, const int* a_vectors,
+                        const void* b, int b_lines, int step) {
   expect_offset(a, kVectorBytes), expect_offset(b, kVectorBytes);
-  ++emulator::open_products(), emulator::take_team_step(emulator::TeamStep::kStart);
+  ++emulator::open_wgmmas(), emulator::take_warpgroup_step(emulator::WarpgroupStep::kStart);
   const int row = thread_index() / kWarp % 4 * 16 + lane_index() % 16;
   for (const int end = step + kSteps; step < end; ++step) {
     uint32_t words[4];
-    read_matrices<false>(static_cast<const char*>(a) +
-                             (a_vectors[step] + lane_index() / 16 * a_lines + row) * kVectorBytes,
-                         words);
+    ldmatrix<false>(static_cast<const char*>(a) +
+                        (a_vectors[step] + lane_index() / 16 * a_lines + row) * kVectorBytes,
+                    words);
     multiply_tile<T, false, strip_offset>(sums[0], words, static_cast<const char*>(b), b_lines,
                                           step, N);
   }
 }
 
 template <int kPending, typename Sums>
-void await_products(Sums&) {
-  emulator::take_team_step(emulator::TeamStep::kAwait);
-  emulator::open_products() = std::min(emulator::open_products(), kPending);
+void wgmma_wait(Sums&) {
+  emulator::take_warpgroup_step(emulator::WarpgroupStep::kAwait);
+  emulator::open_wgmmas() = std::min(emulator::open_wgmmas(), kPending);
 }
 
 inline void sync_some(int index, int threads) { emulator::named_barrier(index, threads); }

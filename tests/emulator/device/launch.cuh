@@ -19,7 +19,8 @@ void launch(Stream stream, Grid grid, const Kernel& kernel) {
   if (grid.blocks == 0) return;
   require(0 < grid.blocks && grid.blocks <= INT32_MAX, "a grid of ", grid.blocks,
           " blocks is too large");
-  if (grid.threads < 1 || grid.threads > Kernel::kThreads || grid.shared_bytes > shared_limit()) {
+  if (grid.threads < 1 || grid.threads > Kernel::kThreads ||
+      grid.shared_bytes > emulator::gpu.shared_bytes) {
     throw std::runtime_error("the launch exceeds the kernel's bounds");
   }
   if (grid.cluster > (emulator::gpu.is_hopper ? kMaxCluster : 1) || grid.blocks % grid.cluster)

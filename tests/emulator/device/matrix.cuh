@@ -25,22 +25,22 @@ emulator::Copy begin_copy(void* to, const void* from, bool exists) {
 }
 
 template <int kBytes>
-void copy_async(void* to, const void* from, bool exists) {
+void cp_async(void* to, const void* from, bool exists) {
   emulator::copies().push_back(begin_copy<kBytes>(to, from, exists));
 }
 
 template <int kBytes>
-void copy_async_if(bool condition, void* to, const void* from, bool exists) {
-  if (condition) copy_async<kBytes>(to, from, exists);
+void cp_async_if(bool condition, void* to, const void* from, bool exists) {
+  if (condition) cp_async<kBytes>(to, from, exists);
 }
 
-inline void commit_copies() {
+inline void cp_async_commit() {
   for (emulator::Copy& copy : emulator::copies()) ++copy.commits;
 }
 
-inline void fence_products() {}
+inline void fence_mma() {}
 
-inline void await_copies(int pending) {
+inline void cp_async_wait(int pending) {
   std::erase_if(emulator::copies(), [&](const emulator::Copy& copy) {
     if (copy.commits > pending) std::memcpy(copy.to, copy.words, copy.bytes);
     return copy.commits > pending;
@@ -48,7 +48,7 @@ inline void await_copies(int pending) {
 }
 
 template <bool kTransposed>
-void read_matrices(const void* row, uint32_t (&words)[4]) {
+void ldmatrix(const void* row, uint32_t (&words)[4]) {
   std::array<uint16_t, 8> mine;
   expect_aligned(row, sizeof(mine));
   std::memcpy(mine.data(), row, sizeof(mine));
@@ -73,8 +73,8 @@ float tensor_element(const void* from) {
 }
 
 template <typename T>
-[[gnu::noinline]] void multiply_halves(float* sums, const uint32_t (&a)[4], uint32_t low,
-                                       uint32_t high) {
+[[gnu::noinline]] void mma_m16n8k16(float* sums, const uint32_t (&a)[4], uint32_t low,
+                                    uint32_t high) {
   const auto* lanes = emulator::share_with_warp(std::array{a[0], a[2], a[1], a[3], low, high});
   for (int k = 0; k < 16 && !emulator::sampled_accesses; ++k) {
     const auto term = [&](int line, int first) {
@@ -92,7 +92,7 @@ template <typename T>
 template <typename T>
 void add_rows(float (&totals)[4], const uint32_t (&a)[4]) {
   constexpr uint32_t kOnes = std::is_same_v<T, f16> ? 0x3c003c00 : 0x3f803f80;
-  multiply_halves<T>(totals, a, kOnes, kOnes);
+  mma_m16n8k16<T>(totals, a, kOnes, kOnes);
 }
 
 template <typename T, int kTiles>
@@ -103,9 +103,9 @@ bool are_finite(const uint32_t (&a)[kTiles][1][4]) {
   return true;
 }
 
-[[gnu::noinline]] inline void multiply_pairs(float* upper_sums, float* lower_sums,
-                                             const uint32_t* upper, const uint32_t* lower,
-                                             const uint32_t* column) {
+[[gnu::noinline]] inline void mma_m16n8k8(float* upper_sums, float* lower_sums,
+                                          const uint32_t* upper, const uint32_t* lower,
+                                          const uint32_t* column) {
   const auto* lanes = emulator::share_with_warp(
       std::array{upper[0], upper[1], lower[0], lower[1], column[0], column[1]});
   const auto term = [&](int line, int first, int k) {
@@ -143,7 +143,7 @@ template <typename T, int N, bool kTransposed, int kSteps, int kTiles>
 void multiply(float (&sums)[kTiles][N / 2], uint32_t (&a)[kSteps][kTiles][4], const void* b,
               int lines, int step) {
   expect_offset(b, 8 * kPanelLineBytes);
-  if (emulator::gpu.is_hopper) emulator::take_team_step(emulator::TeamStep::kMultiply);
+  if (emulator::gpu.is_hopper) emulator::take_warpgroup_step(emulator::WarpgroupStep::kMultiply);
   for (int i = 0; i < kSteps * kTiles; ++i) {
     multiply_tile<T, kTransposed, panel_offset>(sums[i % kTiles], a[i / kTiles][i % kTiles],
                                                 static_cast<const char*>(b), lines,

@@ -63,7 +63,7 @@ struct Dropout {
       return kFull ? Pack<T, N>::load(from + c * step) : load_chunk<N>(from + c * step, count(c));
     };
     const auto store = [&]<typename T>(T* to, int c, const Pack<T, N>& chunk) {
-      to += share.group * plan.elements + share.first + c * step;
+      to += share.instance * plan.elements + share.first + c * step;
       if constexpr (kFull && sizeof(T) == 8) {
         JAX_OPS_UNROLL
         for (int i = 0; i < N / kPair; ++i)
@@ -77,20 +77,21 @@ struct Dropout {
     Pack<Out, N> residuals[kChunks] = {};
     JAX_OPS_UNROLL
     for (int c = 0; c < kChunks; ++c) {
-      inputs[c] =
-          load(static_cast<const In*>(arrays.x) + share.group * arrays.x_stride + share.first, c);
+      inputs[c] = load(
+          static_cast<const In*>(arrays.x) + share.instance * arrays.x_stride + share.first, c);
     }
     JAX_OPS_UNROLL
     for (int c = 0; c < kChunks && arrays.residual; ++c) {
       residuals[c] = load(static_cast<const Out*>(arrays.residual) +
-                              share.group * arrays.residual_stride + share.first,
+                              share.instance * arrays.residual_stride + share.first,
                           c);
     }
 
-    const Philox<uint16_t, kDropoutTag> stream(draws, share.group);
-    V rate = arrays.rate
-                 ? load_value(static_cast<const V*>(arrays.rate) + share.group * arrays.rate_stride)
-                 : static_cast<V>(arrays.constant_rate);
+    const Philox<uint16_t, kDropoutTag> stream(draws, share.instance);
+    V rate =
+        arrays.rate
+            ? load_value(static_cast<const V*>(arrays.rate) + share.instance * arrays.rate_stride)
+            : static_cast<V>(arrays.constant_rate);
     // A rate of NaN keeps every element, and scales it by NaN.
     const V unit = rate == rate ? 1 : rate;
     rate = rate > 0 ? least<V>(rate, 1) : 0;
@@ -129,8 +130,8 @@ struct Dropout {
 
   JAX_OPS_DEVICE void operator()() const {
     const Share<N> share(plan);
-    if (share.group >= plan.groups) return;
-    const bool aligned = uint32_t(share.group * plan.elements) % N == 0;
+    if (share.instance >= plan.instances) return;
+    const bool aligned = uint32_t(share.instance * plan.elements) % N == 0;
     bool full = aligned && share.is_full(plan, kChunks);
     // Where the block is one team, all of its threads are here.
     if (kInterleaves && share.step == N * kThreads) full = !device::any_lane(!full);

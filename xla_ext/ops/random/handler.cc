@@ -6,16 +6,16 @@ namespace {
 
 // Operands 0 and 1 are the key and the origin. `strides` has one entry for each axis of `shape`:
 // how far apart its neighbours are in the whole array's stream.
-Draws read_draws(const Call& call, const Groups& groups, Shape shape, Shape strides) {
+Draws read_draws(const Call& call, const Instances& instances, Shape shape, Shape strides) {
   const Buffer &key = call.operand(0, "key"), &origin = call.operands[1];
   key.expect_type("key", Type::kU32);
   origin.expect_type("origin", Type::kU32);
-  const Shape words = groups.inner("key", key, 1);
+  const Shape words = instances.inner("key", key, 1);
   require(1 <= words[0] && words[0] <= 1024, "a key of ", words[0], " words is not supported");
   Draws draws{static_cast<const uint32_t*>(key.data),
               static_cast<const uint32_t*>(origin.data),
-              groups.stride("key", key, words),
-              groups.stride("origin", origin, std::vector<int64_t>{2}),
+              instances.stride("key", key, words),
+              instances.stride("origin", origin, std::vector<int64_t>{2}),
               static_cast<int>(words[0]),
               {}};
   for (int i = 0; i < shape.rank(); ++i) {
@@ -25,14 +25,14 @@ Draws read_draws(const Call& call, const Groups& groups, Shape shape, Shape stri
   return draws;
 }
 
-Bound read_bound(const Call& call, size_t slot, const char* name, const Groups& groups, Shape shape,
-                 Type type) {
+Bound read_bound(const Call& call, size_t slot, const char* name, const Instances& instances,
+                 Shape shape, Type type) {
   const Buffer& buffer = call.operands[slot];
   if (!buffer) return {nullptr, call.real(name), 0, false, {}};
   buffer.expect_type(name, type);
-  const Shape own = groups.inner(name, buffer, shape.rank());
+  const Shape own = instances.inner(name, buffer, shape.rank());
   require(own.broadcasts_to(shape), name, " ", own, " does not broadcast to ", shape);
-  return {buffer.data, 0, groups.stride(name, buffer, own), own.elements() > 1,
+  return {buffer.data, 0, instances.stride(name, buffer, own), own.elements() > 1,
           Layout::broadcast(own, shape)};
 }
 
@@ -44,13 +44,13 @@ void handle_uniform(const Call& call) {
   const Buffer& y = call.result(0, "y");
   require(is_float(y.type), "y must be a floating-point array");
   const Shape strides = call.integers("strides");
-  const Groups groups(y, strides.rank());
-  const Shape shape = groups.inner("y", y, strides.rank());
-  const Draws draws = read_draws(call, groups, shape, strides);
-  const UniformArrays arrays{y.data, read_bound(call, 2, "minval", groups, shape, y.type),
-                             read_bound(call, 3, "maxval", groups, shape, y.type)};
+  const Instances instances(y, strides.rank());
+  const Shape shape = instances.inner("y", y, strides.rank());
+  const Draws draws = read_draws(call, instances, shape, strides);
+  const UniformArrays arrays{y.data, read_bound(call, 2, "minval", instances, shape, y.type),
+                             read_bound(call, 3, "maxval", instances, shape, y.type)};
   const int chunk = kVectorBytes / y.element_bytes;
-  launch(call.stream, make_plan(groups.count(), shape.elements(), chunk, kUniformChunks), draws,
+  launch(call.stream, make_plan(instances.count(), shape.elements(), chunk, kUniformChunks), draws,
          y.type, arrays);
 }
 
@@ -60,8 +60,8 @@ void handle_dropout(const Call& call) {
   const Buffer &x = call.operand(2, "x"), &rate = call.operands[3], &residual = call.operands[4];
   const Buffer &y = call.result(0, "y"), &mask = call.results[1];
   const Shape strides = call.integers("strides");
-  const Groups groups(y, strides.rank());
-  const Shape shape = groups.inner("y", y, strides.rank());
+  const Instances instances(y, strides.rank());
+  const Shape shape = instances.inner("y", y, strides.rank());
   rate.expect_type("rate", accumulator_type(x.type));
   residual.expect_type("residual", y.type);
   mask.expect_type("mask", Type::kBool);
@@ -69,14 +69,14 @@ void handle_dropout(const Call& call) {
   const DropoutArrays arrays{x.data,
                              residual.data,
                              rate.data,
-                             groups.stride("x", x, shape),
-                             groups.stride("residual", residual, shape),
-                             groups.stride("rate", rate, {}),
+                             instances.stride("x", x, shape),
+                             instances.stride("residual", residual, shape),
+                             instances.stride("rate", rate, {}),
                              rate ? 0 : call.real("rate"),
                              y.data,
                              static_cast<uint8_t*>(mask.data)};
-  const Draws draws = read_draws(call, groups, shape, strides);
-  const Plan plan = make_plan(groups.count(), shape.elements(), kDropoutChunkElements,
+  const Draws draws = read_draws(call, instances, shape, strides);
+  const Plan plan = make_plan(instances.count(), shape.elements(), kDropoutChunkElements,
                               dropout_chunks(y.element_bytes));
   launch(call.stream, plan, draws, x.type, y.type, arrays);
 }

@@ -8,26 +8,26 @@ namespace jax_ops::random {
 
 inline constexpr uint32_t kUniformTag = 0x554e4946, kDropoutTag = 0x44524f50;  // "UNIF", "DROP"
 
-// One group's stream, as draws of type `Draw`.
+// One instance's stream, as draws of type `Draw`.
 template <typename Draw, uint32_t kTag>
 class Philox {
  public:
   static constexpr int kPerBlock = kVectorOf<Draw>;
   using Block = Pack<Draw, kPerBlock>;
 
-  JAX_OPS_DEVICE Philox(const Draws& draws, int64_t group) : layout_(draws.layout) {
-    const uint32_t* key = draws.key + group * draws.key_stride;
+  JAX_OPS_DEVICE Philox(const Draws& draws, int64_t instance) : layout_(draws.layout) {
+    const uint32_t* key = draws.key + instance * draws.key_stride;
     key_[0] = load_value(key);
     key_[1] = draws.key_words > 1 ? load_value(key + 1) : 0;
     JAX_OPS_ROLLED
     for (int i = 2; i < draws.key_words; ++i) rest_ = rest_ * kWeyl0 + load_value(key + i);
     if (draws.origin) {
-      const uint32_t* origin = draws.origin + group * draws.origin_stride;
+      const uint32_t* origin = draws.origin + instance * draws.origin_stride;
       origin_ = uint64_t{load_value(origin + 1)} << 32 | load_value(origin);
     }
   }
 
-  // Whether each chunk of the group is a whole block, and they follow each other.
+  // Whether each chunk of the instance is a whole block, and they follow each other.
   JAX_OPS_DEVICE bool is_straight() const {
     return layout_.rank() == 1 && layout_.stride(0) == 1 && origin_ % kPerBlock == 0;
   }

@@ -6,16 +6,16 @@
 
 namespace jax_ops::random {
 
-// A thread's chunks of N elements begin at first, first + step, ... within its group.
+// A thread's chunks of N elements begin at first, first + step, ... within its instance.
 template <int N>
 struct Share {
-  int64_t group, first;
+  int64_t instance, first;
   int step;
 
   JAX_OPS_DEVICE explicit Share(const Plan& plan) : step(N << plan.team_bits) {
     const int64_t thread = int64_t{device::block_index()} * kThreads + device::thread_index();
     const auto [quotient, tile] = plan.tiles.divide(thread >> plan.team_bits);
-    group = quotient;
+    instance = quotient;
     first = tile * plan.chunks * step + (thread & ((1 << plan.team_bits) - 1)) * N;
   }
 
@@ -26,7 +26,7 @@ struct Share {
   }
 };
 
-// A group may begin in the middle of a vector, so its chunks may too.
+// A instance may begin in the middle of a vector, so its chunks may too.
 template <int N, typename T>
 JAX_OPS_DEVICE Pack<T, N> load_chunk(const T* from, int count) {
   if (JAX_OPS_LIKELY(count == N && (Pack<T, N>::aligned(from)))) return Pack<T, N>::load(from);

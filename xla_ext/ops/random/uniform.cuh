@@ -67,16 +67,16 @@ struct Uniform {
     return pack;
   }
 
-  static JAX_OPS_DEVICE V first_of(const Bound& bound, int64_t group) {
+  static JAX_OPS_DEVICE V first_of(const Bound& bound, int64_t instance) {
     if (!bound.data) return static_cast<V>(bound.constant);
-    return load_value(static_cast<const T*>(bound.data) + group * bound.group_stride);
+    return load_value(static_cast<const T*>(bound.data) + instance * bound.instance_stride);
   }
 
-  static JAX_OPS_DEVICE void load_bound(const Bound& bound, int64_t group, int64_t element,
+  static JAX_OPS_DEVICE void load_bound(const Bound& bound, int64_t instance, int64_t element,
                                         int count, V (&values)[N]) {
     Pack<T, N> pack{};
     if (bound.data) {
-      const T* data = static_cast<const T*>(bound.data) + group * bound.group_stride;
+      const T* data = static_cast<const T*>(bound.data) + instance * bound.instance_stride;
       pack = load_broadcast<N>(data, bound.layout, {bound.layout, element}, count);
     }
     JAX_OPS_UNROLL
@@ -85,10 +85,10 @@ struct Uniform {
 
   JAX_OPS_DEVICE void operator()() const {
     const Share<N> share(plan);
-    if (share.group >= plan.groups) return;
-    const Philox<Draw, kUniformTag> stream(draws, share.group);
-    const Range range(first_of(arrays.low, share.group), first_of(arrays.high, share.group));
-    T* y = static_cast<T*>(arrays.y) + share.group * plan.elements;
+    if (share.instance >= plan.instances) return;
+    const Philox<Draw, kUniformTag> stream(draws, share.instance);
+    const Range range(first_of(arrays.low, share.instance), first_of(arrays.high, share.instance));
+    T* y = static_cast<T*>(arrays.y) + share.instance * plan.elements;
     const bool straight = stream.is_straight() && range.scale == 1 && Pack<T, N>::aligned(y);
     if (JAX_OPS_LIKELY(!kBoundsVary && straight && share.is_full(plan, kUniformChunks))) {
       const auto run = [&]<bool kSigned>(std::bool_constant<kSigned>) {
@@ -113,8 +113,8 @@ struct Uniform {
       const Pack<Draw, N> drawn = stream.draw(element, count);
       V values[N], low[N], high[N];
       if constexpr (kBoundsVary) {
-        load_bound(arrays.low, share.group, element, count, low);
-        load_bound(arrays.high, share.group, element, count, high);
+        load_bound(arrays.low, share.instance, element, count, low);
+        load_bound(arrays.high, share.instance, element, count, high);
       }
       JAX_OPS_UNROLL
       for (int i = 0; i < N; ++i) {

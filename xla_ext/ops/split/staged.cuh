@@ -82,7 +82,7 @@ struct Staged {
       if (!kIntoTile) {
         Vector::load_shared(cell).store(run + at, -at, piece.width - at);
       } else if (JAX_OPS_LIKELY(run + at + kVector <= end)) {
-        device::copy_async<kVectorBytes>(cell, run + at, true);
+        device::cp_async<kVectorBytes>(cell, run + at, true);
       } else {
         Vector::load_each(run + at, -at, piece.width - at).store_shared(cell);
       }

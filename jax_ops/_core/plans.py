@@ -1,0 +1,88 @@
+"""Asks the selector which plans would run a convolution, and lets tests force others."""
+
+import contextlib
+import itertools
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jax_ops._core.call import Call, fill, present
+from jax_ops._core.extension import local_gpus, native
+from jax_ops._core.kernel import Kernel, Struct
+
+# Of an H100 under load, on random data.
+CYCLES_OF_MICROSECOND = 1620
+
+_wish = jax.make_user_context("")
+
+
+class Gpu(NamedTuple):
+    name: str
+    shared_bytes: int  # the most that a block may use
+    is_hopper: bool
+
+
+H100 = Gpu("an H100 (assumed)", 227 << 10, True)
+
+
+def gpu_at_hand() -> Gpu:
+    for device in local_gpus():
+        is_hopper = device.compute_capability == "9.0"
+        return Gpu(device.device_kind, device.shared_memory_per_block_optin, is_hopper)
+    return H100
+
+
+def forcing(wish: str) -> contextlib.AbstractContextManager[Any]:
+    """Convolutions that are lowered in here take a plan that meets `wish`, or fail when they run.
+
+    xla_ext/ops/conv/wish.h has the syntax.
+    """
+    return _wish(wish)
+
+
+def forced() -> dict[str, str]:
+    """The attribute that says so, if any."""
+    return {"plan": _wish.value} if _wish.value else {}
+
+
+def call_of(kernel: Kernel, *slots: Struct | None) -> tuple[Call, list[Struct]]:
+    return Call(kernel, "cuda", tuple(x is not None for x in slots)), present(slots)
+
+
+def buffers(call: Call, operands: Sequence[Any]) -> tuple[list[Any], list[Any]]:
+    """The operands and the results as the handler sees them, with None in the empty slots."""
+    instances = call.instances(operands)
+    made = (Struct(instances + y.shape, y.dtype) for y in call.results(operands))
+    results = fill(call.signature(operands).results, made)
+    size = call.kernel.workspace(math.prod(instances), *call.structs(operands))
+    if size is not None:
+        results.append(Struct((size,), np.dtype(np.uint8)) if size else None)
+    return fill(call.slots, (Struct(x.shape, x.dtype) for x in operands)), results
+
+
+def direct(call: Call, operands: Sequence[Any], addresses: Iterable[int] | None = None) -> Any:
+    """The call without XLA. To run, it needs the address of each of its `buffers` that exists."""
+    rest = itertools.repeat(1) if addresses is None else iter(addresses)
+    slots = (
+        [x and (x.shape, x.dtype.name, x.dtype.itemsize, next(rest)) for x in side]
+        for side in buffers(call, operands)
+    )
+    return native.Call(*slots, call.kernel.attributes(*call.structs(operands)))
+
+
+def route(call: Call, operands: Sequence[Any], gpu: Gpu) -> list[Any]:
+    """The plans that would run in turn. Each has a `label` and estimated `cycles`."""
+    return native.plans(call.kernel.target, direct(call, operands), *gpu[1:], False)
+
+
+def candidates(call: Call, operands: Sequence[Any], gpu: Gpu) -> list[Any]:
+    """Every plan that could run the call alone."""
+    return native.plans(call.kernel.target, direct(call, operands), *gpu[1:], True)
+
+
+def name_of(label: str) -> str:
+    """The family, its kernel if it has several, and the pass."""
+    return " ".join(word for word in label.split() if "=" not in word)

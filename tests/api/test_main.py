@@ -1,0 +1,68 @@
+"""`python -m jax_ops`."""
+
+import pathlib
+import re
+import subprocess
+import sys
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+import jax_ops
+from jax_ops import __main__ as command
+from jax_ops._core import extension
+
+
+def test_the_command():
+    root = pathlib.Path(__file__).parents[2]
+    done = subprocess.run(
+        [sys.executable, "-m", "jax_ops"], capture_output=True, text=True, cwd=root
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert f"jax {jax.__version__}" in done.stdout
+    assert jax.devices()[0].device_kind in done.stdout
+    kernels = "in use" if jax.default_backend() == "gpu" else "not in use.*JAX runs on cpu"
+    assert re.search(f"kernels: +{kernels}", done.stdout)
+    tools = {"accelerate", "conv_general_dilated", "explain", "export_checks"}
+    assert set(re.findall(r"^(\w+).* ok ", done.stdout, re.M)) == set(jax_ops.__all__) - tools
+
+
+def test_the_kernels_pass(monkeypatch, capsys):
+    monkeypatch.setattr(command, "_obstacle", lambda: None)
+    assert command._main([]) == 0
+    assert "kernels:  in use" in capsys.readouterr().out
+
+
+@pytest.fixture
+def only_clip(monkeypatch):
+    checks = command._checks
+    monkeypatch.setattr(command, "_checks", lambda: [c for c in checks() if c.name == "clip"])
+
+
+def _fail(y):
+    raise RuntimeError("launch failed")
+
+
+@pytest.mark.parametrize(
+    ("fault", "report"),
+    [
+        (lambda y: y.at[4, 20].add(1e-3), "MISMATCH"),
+        (lambda y: y.at[4, 20].set(jnp.nan), "MISMATCH"),
+        (jax.lax.stop_gradient, r"MISMATCH +value error 0e\+00, gradient 1e\+00"),
+        (_fail, "FAILED +RuntimeError: launch failed"),
+    ],
+    ids=["value", "nan", "gradient", "error"],
+)
+def test_a_fault_is_reported(only_clip, monkeypatch, capsys, fault, report):
+    clip = jax_ops.clip
+    monkeypatch.setattr(jax_ops, "clip", lambda *args, **kwargs: fault(clip(*args, **kwargs)))
+    assert command._main([]) == 1
+    assert re.search(f"clip +{report}", capsys.readouterr().out)
+
+
+def test_says_why_the_kernels_are_not_in_use(only_clip, monkeypatch, capsys):
+    monkeypatch.setattr(extension.native, "device_targets", {})
+    monkeypatch.setattr("jax_ops._core.lowering._warn_once", lambda obstacle: None)
+    assert command._main([]) == 0
+    assert re.search("not in use.*built without CUDA", capsys.readouterr().out)

@@ -1,0 +1,168 @@
+"""The warp-specialized kernels, on plans that are drawn at random from their candidates."""
+
+import functools
+
+import hypothesis
+import hypothesis.strategies as st
+import jax
+import numpy as np
+import pytest
+
+import jax_ops
+from jax_ops._core.plans import forcing
+from tests import checks, reference
+from tests.support import BF16, F16, F32, assert_exact, integers, value_and_gradients
+
+pytestmark = pytest.mark.emulates("9.0 reversed")
+
+FORMATS = ["NCL", "NLC"]
+SIZES = st.sampled_from([2, 3, 8, 9, 16, 17, 24, 42, 48, 64, 90, 128])
+SEEDS = st.integers(1, 1000)
+
+
+def specialized(seed, dtype=BF16):
+    """It has no wgrad in TF32, and the general kernel fills the positions that no tap reaches."""
+    return forcing(f"sm90_specialized, general fprop{'|multistage wgrad' * (dtype == F32)}@{seed}")
+
+
+@pytest.mark.parametrize("data_format", FORMATS)
+@pytest.mark.parametrize("dtype", [F16, BF16, F32], ids=str)
+@hypothesis.given(data=st.data())
+def test_any_shape(dtype, data_format, data):
+    groups, width = (
+        data.draw(st.sampled_from([1, 1, 2])),
+        data.draw(st.sampled_from([1, 2, 3, 4, 7])),
+    )
+    stride = data.draw(st.sampled_from([1, 1, 2, 3, 4]))
+    dilation = data.draw(st.sampled_from([1, 1, 2, 3, 20]))
+    with specialized(data.draw(SEEDS), dtype):
+        checks.conv1d(
+            data.draw(st.sampled_from([1, 2, 7])),
+            groups * data.draw(SIZES),
+            (width - 1) * dilation + data.draw(st.sampled_from([5, 8, 12, 33, 64, 70])),
+            width,
+            outs=groups * data.draw(SIZES),
+            groups=groups,
+            dtype=dtype,
+            parameter_dtype=data.draw(st.sampled_from([dtype, dtype, F32, BF16])),
+            data_format=data_format,
+            stride=stride,
+            dilation=dilation,
+            padding=data.draw(st.tuples(st.integers(-2, 5), st.sampled_from([-1, 0, 1, 4]))),
+            bias=data.draw(st.booleans()),
+            activation=data.draw(st.sampled_from([None, None, "relu"])),
+        )
+
+
+@pytest.mark.parametrize("data_format", FORMATS)
+@pytest.mark.parametrize("seed", [1, 3, 4, 5])
+def test_blocks_that_take_several_items(seed, data_format):
+    """Each group has biases of its own. Five do not divide the grid, so blocks change groups."""
+    with specialized(seed):
+        checks.conv1d(
+            2,
+            5 * 7,
+            11700,
+            3,
+            outs=5 * 4,
+            groups=5,
+            stride=1 + seed % 2,
+            dtype=BF16,
+            data_format=data_format,
+        )
+
+
+@pytest.mark.parametrize("length", [9, 40, 97, 200])
+@pytest.mark.parametrize(("shape", "outs"), [(6, 96), (8, 128)])
+def test_producers_that_run_first_leave_the_consumers_their_registers(shape, outs, length):
+    for seed in (1, 2):
+        plan = f"sm90_specialized tile={shape}, sm90_specialized@{seed}"
+        checks.conv1d(1, 48, length, 3, outs=outs, groups=1, dtype=BF16, plan=plan)
+
+
+@pytest.mark.parametrize("data_format", FORMATS)
+@pytest.mark.parametrize("seed", range(1, 5))
+def test_many_taps(seed, data_format):
+    with specialized(seed):
+        checks.conv1d(
+            3,
+            24,
+            90,
+            67,
+            outs=24,
+            groups=1,
+            stride=1 + seed % 2,
+            padding=(30, 9),
+            dtype=F16,
+            data_format=data_format,
+        )
+
+
+@pytest.mark.parametrize("data_format", FORMATS)
+@pytest.mark.parametrize("value", [np.nan, np.inf])
+@pytest.mark.parametrize(("channels", "stride"), [(8, 1), (20, 1), (8, 2), (5, 4)])
+def test_what_is_not_finite_reaches_only_its_windows(channels, stride, value, data_format):
+    """An odd number of terms leaves half a step, and rows that share a tile end side by side."""
+    x, w = integers(0, (3, channels, 13), BF16), np.ones((10, channels, 3), BF16)
+    x[0, 0, 4] = x[1, -1, -1] = x[2, 1, -1] = value
+    x = x.swapaxes(1, 2) if data_format == "NLC" else x
+    options = dict(stride=stride, data_format=data_format)
+    expected, pull_back = reference.conv1d(x, w, **options)
+    dy = np.ones(expected.shape, BF16)
+    with specialized(channels):
+        y, gradients = value_and_gradients(
+            functools.partial(jax_ops.conv1d, implementation="cuda", **options), [x, w], dy
+        )
+    for actual, wanted in zip((y, *gradients), (expected, *pull_back(dy)), strict=False):
+        np.testing.assert_array_equal(wanted[~np.isfinite(wanted)], value)
+        np.testing.assert_array_equal(np.asarray(actual, F32), wanted)
+
+
+@pytest.mark.parametrize("data_format", FORMATS)
+@pytest.mark.parametrize(
+    "axes", [(0, 0, 0), (0, None, 0), (None, 0, None), (0, None, None)], ids=str
+)
+def test_operands_that_vmap_shares(axes, data_format):
+    shapes = [(2, 21, 24) if data_format == "NLC" else (2, 24, 21), (40, 24, 3), (40,)]
+    inputs = [
+        integers(i, shape if axis is None else (3, *shape), F16)
+        for i, (shape, axis) in enumerate(zip(shapes, axes, strict=True))
+    ]
+
+    def both(implementation, *xs):
+        function = functools.partial(
+            jax_ops.conv1d, data_format=data_format, implementation=implementation
+        )
+        y, pull_back = jax.vjp(function, *xs)
+        return y, *pull_back(integers(9, y.shape, F16))
+
+    with jax.default_device(jax.devices("cpu")[0]):
+        expected = jax.vmap(functools.partial(both, "xla"), axes)(*inputs)
+    for seed in range(1, 5):
+        with specialized(seed):
+            actual = jax.block_until_ready(jax.vmap(functools.partial(both, "cuda"), axes)(*inputs))
+        for got, wanted in zip(actual, expected, strict=True):
+            assert_exact(got, np.asarray(wanted, np.float64), F16)
+
+
+@pytest.mark.parametrize("data_format", FORMATS)
+@pytest.mark.parametrize(
+    ("width", "stride", "dilation"), [(16, 8, 1), (7, 3, 1), (2, 4, 1), (3, 2, 3)]
+)
+def test_transposed(width, stride, dilation, data_format):
+    for seed in (1, 2):
+        with specialized(seed):
+            checks.conv_transpose1d(
+                3,
+                24,
+                17,
+                width,
+                outs=16,
+                groups=1,
+                stride=stride,
+                dilation=dilation,
+                padding=(1, 0),
+                output_padding=1,
+                dtype=BF16,
+                data_format=data_format,
+            )

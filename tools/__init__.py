@@ -1,0 +1,1 @@
+"""Listings to compare before and after a change that must leave the kernels or the plans alone."""

@@ -1,0 +1,123 @@
+#include "ops/conv/call.h"
+
+#include <cstdlib>
+
+#include "ops/conv/dense/route.h"
+#include "ops/reduce/buffers.h"
+
+namespace jax_ops::dense {
+namespace {
+
+// The switch that cuDNN and cuBLAS obey.
+bool is_tf32_off() {
+  const char* value = std::getenv("NVIDIA_TF32_OVERRIDE");
+  return value && std::string_view(value) == "0";
+}
+
+// The convolution from x to y with a weight [outs, channels of a group, width], whichever of the
+// three a call makes. Its weight and bias are left to the caller.
+Fprop read_fprop(const Call& call, const Instances& instances, const Buffer& x, const Buffer& y,
+                 const Buffer& weight) {
+  const Shape filter = instances.inner("weight", weight, 3);
+  const Convolution conv = read_convolution(call, instances, x, instances.inner("x", x, 3),
+                                            instances.inner("y", y, 3), filter[2]);
+  const int64_t groups = call.integer("sets", 1);
+  require(conv.out_channels == filter[0] && filter[0] % groups == 0 &&
+              conv.channels == checked_product(filter[1], groups),
+          "a weight ", filter, " in ", groups, " groups does not take ", conv.channels,
+          " channels to ", conv.out_channels);
+  y.expect_type("y", x.type);
+  Fprop p = fprop_of(conv, groups);
+  p.x.data = x.data, p.y.data = y.data, p.exact = call.flag("exact") || is_tf32_off();
+  p.x.instance_stride = instances.stride("x", x, signal_shape(conv, conv.channels, conv.length));
+  p.y.instance_stride =
+      instances.stride("y", y, signal_shape(conv, conv.out_channels, conv.out_length));
+  return p;
+}
+
+void read_parameters(Fprop& p, const Instances& instances, const Buffer& weight, const Buffer& bias,
+                     int64_t biases) {
+  expect_parameter("weight", weight, p.type);
+  expect_parameter("bias", bias, p.type);
+  p.weight = read_operand("weight", instances, weight, {p.groups * p.outs, p.channels, p.taps});
+  p.bias = read_operand("bias", instances, bias, {biases});
+}
+
+Wgrad read_wgrad(const Fprop& p, const Instances& instances, const Buffer& dweight,
+                 const Buffer& dbias) {
+  expect_parameter("dweight", dweight, p.type);
+  expect_parameter("dbias", dbias, p.type);
+  instances.expect("dweight", dweight, std::vector{p.groups * p.outs, p.channels, p.taps});
+  instances.expect("dbias", dbias, std::vector{p.groups * p.outs});
+  return {p, p.y, {{reduce::sums_of(dweight), reduce::sums_of(dbias)}}};
+}
+
+// (x, weight, bias?) -> (y, y before the activation?, workspace?)
+Arguments read_forward(const Call& call) {
+  call.expect_slots(3, 3);
+  const Buffer &y = call.result(0, "y"), &preactivation = call.results[1],
+               &weight = call.operand(1, "weight");
+  const Instances instances(y, 3);
+  Fprop p = read_fprop(call, instances, call.operand(0, "x"), y, weight);
+  read_parameters(p, instances, weight, call.operands[2], p.groups * p.outs);
+  preactivation.expect_like("the activation's input", y);
+  require(!preactivation || p.activation.kind != Activation::kNone,
+          "there is no activation to have an input");
+  p.preactivation = preactivation.data;
+  return {p};
+}
+
+// (dy, weight, bias?) -> (dx, workspace?). With a bias, this is a transposed convolution.
+Arguments read_input_gradient(const Call& call) {
+  call.expect_slots(3, 2);
+  const Buffer &dx = call.result(0, "dx"), &weight = call.operand(1, "weight");
+  const Instances instances(dx, 3);
+  Fprop p = read_fprop(call, instances, dx, call.operand(0, "dy"), weight);
+  read_parameters(p, instances, weight, call.operands[2], p.groups * p.channels);
+  return {p};
+}
+
+// (x, dy) -> (dweight, dbias?, workspace?)
+Arguments read_weight_gradient(const Call& call) {
+  call.expect_slots(2, 3);
+  const Buffer& dweight = call.result(0, "dweight");
+  const Instances instances(dweight, 3);
+  const Fprop p = read_fprop(call, instances, call.operand(0, "x"), call.operand(1, "dy"), dweight);
+  return {p, read_wgrad(p, instances, dweight, call.results[1])};
+}
+
+// (x, weight, dy) -> (dx, dweight, dbias?, workspace?)
+Arguments read_backward(const Call& call) {
+  call.expect_slots(3, 4);
+  const Buffer &x = call.operand(0, "x"), &weight = call.operand(1, "weight"),
+               &dy = call.operand(2, "dy"), &dx = call.result(0, "dx");
+  const Instances instances(dx, 3);
+  const Wgrad c = read_wgrad(read_fprop(call, instances, x, dy, weight), instances,
+                             call.result(1, "dweight"), call.results[2]);
+  dx.expect_type("dx", x.type);
+  instances.expect("dx", dx, instances.inner("x", x, 3));
+  Fprop p = read_fprop(call, instances, dx, dy, weight);
+  read_parameters(p, instances, weight, {}, 0);
+  return {p, c};
+}
+
+}  // namespace
+
+Job read(const Call& call, Pass pass) {
+  constexpr std::array kReaders{read_forward, read_input_gradient, read_weight_gradient,
+                                read_backward};
+  Arguments arguments = kReaders[int(pass)](call);
+  arguments.workspace = call.results.back().data;
+  Problem problem{pass, arguments.fprop, arguments.wgrad, call.results.back().bytes()};
+  Fprop& p = problem.fprop;
+  Wgrad& c = problem.wgrad;
+  static char any_array;
+  for (void** data : {&p.x.data, &p.y.data, &p.preactivation, &c.x.data, &c.dy.data,
+                      &c.sums.of[0].data, &c.sums.of[1].data})
+    *data = *data ? &any_array : nullptr;
+  for (Operand* array : {&p.weight, &p.bias}) array->data = array->data ? &any_array : nullptr;
+  p.activation.slope = 0;
+  return {problem, arguments};
+}
+
+}  // namespace jax_ops::dense

@@ -1,0 +1,125 @@
+// How producers and consumers hand the stages of a ring to each other.
+#pragma once
+
+#include "device/boxes.cuh"
+#include "ops/conv/dense/sm90_specialized/plan.h"
+
+namespace jax_ops::dense::sm90_specialized {
+
+// One warp's way round the ring. Each stage has mbarriers for when it is full and for when it is
+// empty. Every thread arrives for itself: compute-sanitizer cannot follow a lane that speaks for
+// its warp.
+class Ring {
+ public:
+  JAX_OPS_DEVICE explicit Ring(const BasePlan& plan)
+      : warp(device::from_lane(device::thread_index() / kWarp, 0)),
+        lane(device::thread_index() % kWarp),
+        plan_(plan) {}
+
+  JAX_OPS_DEVICE int consumer_warps() const { return 4 * plan_.consumers; }
+  JAX_OPS_DEVICE int producer_warps() const {
+    return device::thread_count() / kWarp - consumer_warps();
+  }
+
+  // Runs one of the two on each warp. If they rejoin, `load` must wait for the consumers at least
+  // once, or it may take its registers back before they have had them, and leave them waiting for
+  // ever.
+  template <bool kWide, bool kRejoins, typename Load, typename Multiply>
+  JAX_OPS_DEVICE void divide(Load load, Multiply multiply) const {
+    if (device::thread_index() <= 2 * kMaxDepth)
+      mbarrier(device::thread_index())
+          .prepare(kWarp * (lane < kMaxDepth ? producer_warps() * (plan_.copies + plan_.gathers)
+                                             : consumer_warps()));
+    device::sync_block();
+    if (warp >= consumer_warps()) {
+      if constexpr (kWide) device::give_registers<80>();
+      load();
+      if constexpr (kWide && kRejoins) device::take_registers<128>();
+    } else {
+      if constexpr (kWide) device::take_registers<176>();
+      multiply();
+      if constexpr (kWide && kRejoins) device::give_registers<128>();
+    }
+  }
+
+  JAX_OPS_DEVICE device::Mbarrier& full() const { return mbarrier(stage); }
+
+  JAX_OPS_DEVICE void await_empty() const { mbarrier(kMaxDepth + stage).await(parity_ ^ 1); }
+  JAX_OPS_DEVICE void await_full() const { full().await(parity_); }
+  JAX_OPS_DEVICE void leave_empty() { mbarrier(kMaxDepth + stage).arrive(), advance(); }
+
+  JAX_OPS_DEVICE void leave_full() {
+    if (plan_.copies) full().arrive_after_copies();
+    if (plan_.gathers) full().arrive();
+    advance();
+  }
+
+  // A barrier for the consumers alone, which can be used once.
+  JAX_OPS_DEVICE void sync_consumers() const {
+    mbarrier(2 * kMaxDepth).arrive();
+    mbarrier(2 * kMaxDepth).await(0);
+  }
+
+  const int warp, lane;
+  int stage = 0;
+
+ private:
+  JAX_OPS_DEVICE device::Mbarrier& mbarrier(int index) const {
+    return reinterpret_cast<device::Mbarrier*>(device::shared<char>() +
+                                               plan_.mbarriers_offset)[index];
+  }
+
+  JAX_OPS_DEVICE void advance() {
+    if (++stage == plan_.depth) stage = 0, parity_ ^= 1;
+  }
+
+  const BasePlan& plan_;
+  int parity_ = 0;
+};
+
+// The two 16-bit types share their kernels, which differ in a few instructions.
+template <int kBytes, typename Visit>
+JAX_OPS_DEVICE void visit_element(Type type, Visit visit) {
+  if constexpr (kBytes == 4) {
+    visit(float{});
+  } else {
+    type == Type::kF16 ? visit(f16{}) : visit(bf16{});
+  }
+}
+
+// Multiplies `steps` steps by the strips at `b`. read(is last, locate(step), rows) fills `rows`
+// while the tensor cores take the few steps before. The compiler keeps products in flight only in
+// straight code, so each batch of steps ends with a wait.
+template <typename T, int N, bool kTransposed, int kTiles, typename Locate, typename Read>
+JAX_OPS_DEVICE void multiply_steps(float (&sums)[kTiles][N / 2], int steps, const char* b,
+                                   int lines, Locate locate, Read read) {
+  constexpr TileShape kShape{N, kTiles};
+  constexpr int kMostAtOnce = kShape.is_wide() || (kTiles == 2 && N == 32) ? 1
+                              : kTiles == 1 && N != 64                     ? 3
+                                                                           : 2;
+  int step = 0;
+  const auto run = [&]<int kSteps>(std::integral_constant<int, kSteps>) {
+    constexpr int kFew = kSteps % kMostAtOnce == 0 ? kMostAtOnce : 1;
+    int offsets[kSteps];
+    JAX_OPS_UNROLL
+    for (int i = 0; i < kSteps; ++i) offsets[i] = locate(step + i);
+    JAX_OPS_UNROLL
+    for (int first = 0; first < kSteps; first += kFew) {
+      uint32_t rows[kFew][kTiles][4];
+      if (first >= 2 * kMostAtOnce) device::wgmma_wait<1>(sums);
+      JAX_OPS_UNROLL
+      for (int i = 0; i < kFew; ++i)
+        read(first + i == kSteps - 1 && step + kSteps == steps, offsets[first + i], rows[i]);
+      device::wgmma_async<T, N, kTransposed>(sums, rows, b, lines, step + first);
+    }
+    device::wgmma_wait<0>(sums);
+    step += kSteps;
+  };
+  JAX_OPS_ROLLED
+  while (step + 6 <= steps) run(std::integral_constant<int, 6>{});
+  if (step + 3 <= steps) run(std::integral_constant<int, 3>{});
+  if (step + 2 <= steps) run(std::integral_constant<int, 2>{});
+  if (step < steps) run(std::integral_constant<int, 1>{});
+}
+
+}  // namespace jax_ops::dense::sm90_specialized

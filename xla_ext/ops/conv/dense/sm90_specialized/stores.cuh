@@ -1,0 +1,282 @@
+// Takes a warp's sums to y, by way of shared memory that it has to itself.
+#pragma once
+
+#include <array>
+
+#include "ops/conv/dense/sm90_specialized/producer.cuh"
+#include "ops/conv/epilogue.cuh"
+
+namespace jax_ops::dense::sm90_specialized {
+
+// Calls `visit` with `index` as a constant, which can pick registers.
+template <int kFirst, int kEnd, typename Visit>
+JAX_OPS_DEVICE void visit_case(int index, Visit visit) {
+  if constexpr (kEnd - kFirst == 1) {
+    visit(std::integral_constant<int, kFirst>{});
+  } else {
+    constexpr int kMiddle = (kFirst + kEnd) / 2;
+    index < kMiddle ? visit_case<kFirst, kMiddle>(index, visit)
+                    : visit_case<kMiddle, kEnd>(index, visit);
+  }
+}
+
+template <typename T, int N, int kTiles>
+class WarpStores {
+  static constexpr int kBytes = sizeof(T), kWindows = 16 * kTiles,
+                       kColumns = least(N, kChunkColumns);
+  static constexpr int kRounds = ceil_div(N, kWarp), kNowhere = -(1 << 30);
+
+  // A result lies at the sum of its window's and its column's offsets, if their positions add up
+  // to one in y.
+  struct alignas(8) Place {
+    int offset, position;
+  };
+
+ public:
+  using Sums = float[kTiles][N / 2];
+
+  JAX_OPS_DEVICE WarpStores(const FpropPlan& plan, const Ring& ring)
+      : plan_(plan),
+        out_(plan.stores),
+        lane_(ring.lane),
+        memory_(device::shared<char>() + plan.stores_offset + ring.warp * plan.warp_bytes) {}
+
+  // A lane has every 32nd column, as it was read: to widen it would be to wait for it.
+  using Biases = std::array<uint32_t, kRounds>;
+
+  JAX_OPS_DEVICE Biases fetch_biases(int instance, int group, int first, bool wanted) const {
+    const Operand& bias = out_.bias;
+    Biases own{};
+    JAX_OPS_UNROLL
+    for (int i = 0; i < kRounds; ++i) {
+      const Column column = column_of(first, i);
+      const int64_t index = instance * bias.instance_stride + group * plan_.outs + column.out;
+      const bool reads = wanted && bias.data && column.exists;
+      device::read_if<4>(reads && bias.type == Type::kF32, bias.of<float>(0) + index, &own[i]);
+      device::read_if<2>(reads && bias.type != Type::kF32, bias.of<uint16_t>(0) + index, &own[i]);
+    }
+    return own;
+  }
+
+  JAX_OPS_DEVICE void set_columns(int group, int first, const Biases& own) const {
+    device::sync_warp();
+    JAX_OPS_UNROLL
+    for (int i = 0; i < kRounds; ++i) {
+      const Column column = column_of(first, i);
+      const int index = i * kWarp + lane_;
+      if (index >= N) break;
+      columns()[index] = {column.exists ? (group * plan_.outs + column.out) * out_.channel_stride +
+                                              column.phase * out_.position_stride
+                                        : 0,
+                          column.exists ? column.phase : kNowhere};
+      biases()[out_.place_of(index)] =
+          out_.bias.type == Type::kF16
+              ? device::widen_f16(own[i])
+              : device::as_float(own[i] << (out_.bias.type == Type::kF32 ? 0 : 16));
+    }
+    device::sync_warp();
+  }
+
+  JAX_OPS_DEVICE void start_from_bias(Sums& sums) const {
+    JAX_OPS_UNROLL
+    for (int j = 0; j < N / 8; ++j) {
+      const auto pair = Pack<float, 2>::load_shared(biases() + 8 * j + lane_ % 4 * 2);
+      JAX_OPS_UNROLL
+      for (int i = 0; i < 4 * kTiles; ++i) sums[i / 4][4 * j + i % 4] = pair[i % 2];
+    }
+  }
+
+  JAX_OPS_DEVICE void store(const Sums& sums, int instance, int first_window, int columns) const {
+    if (out_.adjacent)
+      return store_directly(sums, static_cast<T*>(out_.y) + instance * out_.instance_stride,
+                            first_window);
+    device::sync_warp();
+    windows()[lane_] = place_of(first_window + lane_);
+    JAX_OPS_ROLLED
+    for (bool is_last = !out_.preactivation;; is_last = true) {
+      char* y = static_cast<char*>(is_last ? out_.y : out_.preactivation) +
+                instance * out_.instance_stride * kBytes;
+      JAX_OPS_ROLLED
+      for (int first = 0; first < columns; first += kColumns) {
+        device::sync_warp();
+        if (JAX_OPS_LIKELY(out_.activation.kind == Activation::kNone || !is_last)) {
+          out_.channels_last ? stage<true>(sums, first) : stage<false>(sums, first);
+        } else {
+          stage_activated(sums, first);
+        }
+        device::sync_warp();
+        const int count = least(columns - first, kColumns);
+        if (out_.bytes == kVectorBytes) {
+          drain<kVectorBytes>(y, first_window, first, count);
+        } else {
+          kBytes == 4 || out_.bytes == 4 ? drain<4>(y, first_window, first, count)
+                                         : drain<kBytes>(y, first_window, first, count);
+        }
+      }
+      if (is_last) break;
+    }
+  }
+
+ private:
+  JAX_OPS_DEVICE Place* windows() const { return reinterpret_cast<Place*>(memory_); }
+  JAX_OPS_DEVICE Place* columns() const { return windows() + kWarp; }
+  JAX_OPS_DEVICE float* biases() const { return reinterpret_cast<float*>(columns() + N); }
+  JAX_OPS_DEVICE char* staged() const { return reinterpret_cast<char*>(biases() + N); }
+
+  JAX_OPS_DEVICE Column column_of(int first, int round) const {
+    return {plan_.weights.kinds, out_.channels_last, first, round * kWarp + lane_};
+  }
+
+  JAX_OPS_DEVICE Place place_of(int index) const {
+    const auto [row, window] = plan_.x.count.divide(index);
+    const int position = window * out_.out_stride + out_.out_offset;
+    return {int(unsigned(row) * out_.batch_stride + unsigned(position) * out_.position_stride),
+            row < plan_.x.batch ? position : kNowhere};
+  }
+
+  JAX_OPS_DEVICE bool lands(Place a, Place b) const {
+    return unsigned(a.position + b.position) < unsigned(out_.length);
+  }
+
+  JAX_OPS_DEVICE void store_directly(const Sums& sums, T* y, int first_window) const {
+    constexpr int V = adjacent_outs(kBytes, N);
+    const int lane = device::keep(lane_);
+    Place rows[2 * kTiles];
+    JAX_OPS_UNROLL
+    for (int i = 0; i < 2 * kTiles; ++i) rows[i] = place_of(first_window + 8 * i + lane / 4);
+    JAX_OPS_UNROLL
+    for (int first = 0; first < N; first += 4 * V) {
+      const Place column = columns()[first + lane % 4 * V];
+      JAX_OPS_UNROLL
+      for (int i = 0; i < 2 * kTiles; ++i) {
+        float values[V];
+        JAX_OPS_UNROLL
+        for (int v = 0; v < V; ++v)
+          values[v] = sums[i / 2][first / 2 + v / 2 * 4 + i % 2 * 2 + v % 2];
+        Pack<T, V>::of(values).store_if(lands(rows[i], column),
+                                        y + (unsigned(rows[i].offset) + column.offset));
+      }
+    }
+  }
+
+  // Stages 16 windows by 16 columns. A staged line runs the same way as y's: it is a window with
+  // channels last, or else a column.
+  template <bool kLast>
+  JAX_OPS_DEVICE void stage_square(const float* square, unsigned lane, int tile, int column) const {
+    constexpr int kPitch = staged_pitch(kBytes, kLast), kWindow = kLast ? kPitch : kBytes,
+                  kColumn = kLast ? kBytes : kPitch;
+    char* to = staged() +
+               (kBytes == 4 ? lane / 4 * kWindow + lane % 4 * 2 * kColumn
+                            : lane % 8 * kPitch + (lane & 8) * kWindow + lane / 16 * 8 * kColumn) +
+               tile * 16 * kWindow + column * kColumn;
+    if constexpr (kBytes == 2) device::stmatrix_rounded<T, !kLast>(to, square);
+    JAX_OPS_UNROLL
+    for (int i = 0; i < 4 && kBytes == 4; ++i) {
+      float* own = reinterpret_cast<float*>(to + i % 2 * 8 * kWindow + i / 2 * 8 * kColumn);
+      if constexpr (kLast) Pack<float, 2>::of(square + 2 * i).store_shared(own);
+      if constexpr (!kLast) own[0] = square[2 * i], own[kPitch / 4] = square[2 * i + 1];
+    }
+  }
+
+  template <bool kLast>
+  JAX_OPS_DEVICE void stage(const Sums& sums, int first) const {
+    const int lane = device::keep(lane_);
+    visit_case<0, ceil_div(N, kColumns)>(
+        first / kColumns, [&]<int kChunk>(std::integral_constant<int, kChunk>) {
+          constexpr int kFirst = kChunk * kColumns,
+                        kSquares = least(kColumns, N - kFirst) / 16 * kTiles;
+          JAX_OPS_UNROLL
+          for (int i = 0; i < kSquares; ++i)
+            stage_square<kLast>(sums[i % kTiles] + kFirst / 2 + i / kTiles * 8, lane, i % kTiles,
+                                i / kTiles * 16);
+        });
+  }
+
+  // A square at a time, so that there is one copy of the activations' code.
+  JAX_OPS_DEVICE void stage_activated(const Sums& sums, int first) const {
+    JAX_OPS_ROLLED
+    for (int own = 0; own < least(kColumns, N - first) / 16 * kTiles; ++own) {
+      float square[8];
+      visit_case<0, N / 16 * kTiles>(first / 16 * kTiles + own, [&](auto i) {
+        JAX_OPS_UNROLL
+        for (int j = 0; j < 8; ++j) square[j] = sums[i.value % kTiles][i.value / kTiles * 8 + j];
+      });
+      activate<8>(out_.activation, square);
+      const int lane = device::keep(lane_), tile = own % kTiles, column = own / kTiles * 16;
+      out_.channels_last ? stage_square<true>(square, lane, tile, column)
+                         : stage_square<false>(square, lane, tile, column);
+    }
+  }
+
+  // Every `step`-th of `lines`, which lie `stride` bytes apart in y.
+  template <int kPiece>
+  JAX_OPS_DEVICE void store_lines(char* to, int64_t stride, const char* from, int lines,
+                                  int step) const {
+    constexpr int kBatch = kPiece == kVectorBytes ? 4 : 8;
+    JAX_OPS_ROLLED
+    for (; lines > 0; lines -= kBatch * step) {
+      uint32_t words[kBatch][(kPiece + 3) / 4] = {};
+      JAX_OPS_UNROLL
+      for (int i = 0; i < kBatch; ++i, from += step * out_.pitch) {
+        if (i * step < lines) device::read_shared<kPiece>(from, words[i]);
+      }
+      JAX_OPS_UNROLL
+      for (int i = 0; i < kBatch; ++i, to += stride)
+        device::write_if<kPiece>(i * step < lines, to, words[i]);
+    }
+  }
+
+  template <int kPiece>
+  JAX_OPS_DEVICE void drain(char* y, int first_window, int first, int count) const {
+    constexpr int kBatch = 4;
+    const bool last = out_.channels_last;
+    const Place *along = last ? columns() + first : windows(),
+                *across = last ? windows() : columns() + first;
+    const int elements = last ? count : kWindows,
+              lines = last ? least(kWindows, plan_.windows - first_window) : count;
+    const int lane = device::keep(lane_), lanes = 1 << out_.lane_bits,
+              step = kWarp >> out_.lane_bits;
+    // Eight lanes that read two lines of vectors take lines four apart, which are in other banks.
+    const int first_line =
+        kPiece == kVectorBytes && lanes == 4 ? lane / 8 + (lane & 4) : lane >> out_.lane_bits;
+    if (out_.has_even_lines) {
+      const int element = (lane & (lanes - 1)) * (kPiece / kBytes);
+      const Place mine = along[least(element, elements - 1)];
+      const int left = element < elements && mine.position >= 0 ? lines - first_line : 0;
+      const int stride = last ? out_.position_stride : out_.channel_stride;
+      const char* from = staged() + first_line * out_.pitch + element * kBytes;
+      y += uint64_t{unsigned(mine.offset) + across[0].offset + first_line * unsigned(stride)} *
+           kBytes;
+      return store_lines<kPiece>(y, int64_t{stride} * step * kBytes, from, left, step);
+    }
+    JAX_OPS_ROLLED
+    for (int element = (lane & (lanes - 1)) * (kPiece / kBytes); element < elements;
+         element += lanes * (kPiece / kBytes)) {
+      const Place mine = along[element];
+      JAX_OPS_ROLLED
+      for (int line = first_line; line < lines; line += kBatch * step) {
+        uint32_t words[kBatch][(kPiece + 3) / 4];
+        Place places[kBatch];
+        JAX_OPS_UNROLL
+        for (int i = 0; i < kBatch; ++i) {
+          const int at = least(line + i * step, lines - 1);
+          places[i] = across[at];
+          device::read_shared<kPiece>(staged() + at * out_.pitch + element * kBytes, words[i]);
+        }
+        JAX_OPS_UNROLL
+        for (int i = 0; i < kBatch; ++i) {
+          device::write_if<kPiece>(line + i * step < lines && lands(mine, places[i]),
+                                   y + uint64_t{unsigned(mine.offset) + places[i].offset} * kBytes,
+                                   words[i]);
+        }
+      }
+    }
+  }
+
+  const FpropPlan& plan_;
+  const StorePlan& out_;
+  const int lane_;
+  char* const memory_;
+};
+
+}  // namespace jax_ops::dense::sm90_specialized

@@ -1,0 +1,176 @@
+#include "ops/conv/dense/sm90_specialized/sizing.h"
+#include "ops/conv/rates.h"
+
+namespace jax_ops::dense::sm90_specialized {
+namespace {
+
+// Cycles of a multiprocessor's schedulers, shared memory, tensor cores and path to L2, and those
+// that a producer's warp and a consumer's warp take by themselves.
+struct Load {
+  double issue, shared, tensor, traffic, producer, consumer;
+
+  Load operator+(Load o) const {
+    return {issue + o.issue,     shared + o.shared,     tensor + o.tensor,
+            traffic + o.traffic, producer + o.producer, consumer + o.consumer};
+  }
+  Load operator*(double n) const {
+    return {issue * n, shared * n, tensor * n, traffic * n, producer * n, consumer * n};
+  }
+
+  // A multiprocessor takes it `all` times, a block `own` times, and DRAM takes `memory` cycles.
+  Work after(double serial, double all, double own, double memory) const {
+    return {serial,
+            {all * issue, all * shared, all * tensor, all * traffic, own * producer, own * consumer,
+             memory}};
+  }
+};
+
+int producers_of(const BasePlan& plan) {
+  return plan.grid.threads / kWarpgroupThreads - plan.consumers;
+}
+
+// A stage's load, and the wait for the first stage.
+std::pair<Load, double> loading(const Rates::Producer& k, const BasePlan& plan,
+                                const SlotPlan& slots, double windows, double crossings) {
+  const auto& way = slots.piece_bytes == kVectorBytes ? k.vectors
+                    : slots.piece_bytes               ? k.words
+                    : slots.channels_last             ? k.halves
+                                                      : k.channels_first;
+  const double blocks = (windows + slots.halo * (1 + crossings)) * slots.phases.divisor() / kWarp +
+                        0.5 * (slots.halo > 0);
+  const double tasks = blocks * slots.batches.divisor(), strips = blocks * slots.strips.divisor(),
+               warps = 4 * producers_of(plan);
+  const double issue = tasks * way.task + strips * way.strip, waits = !slots.piece_bytes;
+  const int run = slots.channels_last ? least(slots.strips.divisor() * kVectorBytes, 128) : 128;
+  return {{.issue = issue,
+           .shared = strips * way.shared,
+           .traffic = strips * 16 * (k.traffic + k.narrow_traffic / run),
+           .producer = (issue * k.instruction + tasks * waits * k.wait) / warps},
+          std::ceil(tasks / warps) * (issue / tasks * k.first_instruction + waits * k.first_wait)};
+}
+
+Load multiplying(const Rates::Consumer& k, const BasePlan& plan, int steps) {
+  const TileShape shape = kTileShapes[plan.shape];
+  const double tiles = steps * shape.tiles, batches = steps / 6 + (steps % 6 + 2) / 3;
+  return {.issue = plan.consumers * (k.issue + tiles * k.tile_issue) +
+                   producers_of(plan) * k.producer_issue,
+          .shared = plan.consumers * tiles * (shape.columns / 4 + 16) * k.shared,
+          .tensor = plan.consumers * tiles * shape.columns / 2 * k.tensor,
+          .producer = k.producer,
+          .consumer = k.stage + batches * k.batch + tiles * (k.tile + shape.columns * k.column)};
+}
+
+double elements_of(const SlotPlan& slots) {
+  return 1.0 * slots.batch * slots.length * slots.channels;
+}
+
+}  // namespace
+
+Work FpropFamily::work(const Problem&, const Plan& plan, const Rates& rates) {
+  const auto& k = rates.fprop;
+  const TileShape shape = kTileShapes[plan.shape];
+  const StorePlan& out = plan.stores;
+  const ColumnKind* kinds = plan.weights.kinds;
+  const int size = plan.type == Type::kF32 ? 4 : 2, consumers = plan.consumers,
+            cluster = plan.grid.cluster;
+  const double rows = least(plan.rows(), plan.windows), shorter = kinds[1].end - kinds[1].first,
+               all_columns = kinds[0].end + shorter;
+
+  const int steps = std::ceil((plan.all_taps - shorter / all_columns) / plan.tap_tiles.divisor() *
+                              plan.x.strips.divisor() / 2);
+  const auto [loads, first_load] =
+      loading(k.producer, plan, plan.x, rows, (plan.x.batch > 1) * rows / plan.x.count.divisor());
+  const Load products = multiplying(k.consumer, plan, steps);
+  const double streamed = !plan.resident * steps * kStepBytes * shape.columns;
+  const int rounded = (size == 4) * consumers * steps * shape.tiles;
+  const bool starves = plan.depth == 2 && (!plan.resident || plan.x.piece_bytes);
+  const Load stage = loads + products +
+                     Load{.issue = rounded * k.rounding,
+                          .shared = streamed * k.streamed_shared,
+                          .tensor = rounded * shape.columns * k.tf32_column,
+                          .traffic = streamed * k.streamed_traffic,
+                          .consumer = starves * k.starving};
+
+  const double columns = all_columns / plan.column_tiles.divisor(), bytes = rows * columns * size;
+  const double stores = columns * shape.tiles * 16 * size / out.bytes / kWarp,
+               is_staged = !out.adjacent;
+  const double issue = k.item + shape.columns * shape.tiles * k.sum +
+                       is_staged * std::ceil(columns / kChunkColumns) * k.chunk +
+                       stores * (out.out_stride == 1 || out.adjacent ? k.store : k.strided_store);
+  const int first = !out.channels_last,
+            short_runs = (out.bytes < kVectorBytes) + first * (shape.tiles == 1);
+  const Load end{
+      .issue = consumers * issue + producers_of(plan) * k.producer_item,
+      .shared = is_staged * 4 * consumers * stores * k.staged_store + bytes * k.stored_shared,
+      .traffic =
+          bytes * (k.stored_traffic * (1 + first * (shorter > 0)) + short_runs * k.short_run),
+      .consumer = issue * k.store_instruction};
+
+  const double blocks = ceil_div(plan.grid.blocks, kNominalMultiprocessors),
+               vectors = plan.split_stages * plan.weights.bytes / kVectorBytes;
+  const double weights =
+      plan.packed_bytes
+          ? k.packing + plan.packed_bytes * k.packed_byte +
+                blocks * (plan.resident * vectors * k.resident_vector +
+                          plan.weights.bytes * k.first_weight) +
+                first_load
+          : std::ceil(vectors / (3 * consumers * kWarpgroupThreads)) * k.gather_round +
+                blocks * vectors * k.gathered_vector * std::sqrt(2.0 / size) +
+                first_load * k.gathered_wait;
+  const double sharing =
+      cluster > 1 ? k.cluster + shape.columns * shape.tiles *
+                                    (consumers * k.cluster_sum + cluster * k.cluster_block)
+                  : 0;
+  const double matrices = plan.items / (plan.window_tiles.divisor() * plan.column_tiles.divisor());
+  const double memory = matrices * (elements_of(plan.x) + k.written * plan.windows * all_columns) *
+                        size * k.byte / kNominalMultiprocessors;
+  const double all = cluster > 1 ? ceil_div(plan.grid.blocks, kClustered)
+                                 : ceil_div(plan.items, kNominalMultiprocessors);
+  const double serial = k.launch + weights + blocks * consumers * k.start +
+                        (products.consumer + end.consumer) * k.last_stage + sharing;
+  return (stage * plan.split_stages + end)
+      .after(serial, all, ceil_div(plan.items, plan.clusters), memory);
+}
+
+Work WgradFamily::work(const Problem&, const Plan& plan, const Rates& rates) {
+  const auto& k = rates.wgrad;
+  const TileShape shape = kTileShapes[plan.shape];
+  const int consumers = plan.consumers, cluster = plan.grid.cluster,
+            warps = plan.grid.threads / kWarp;
+  const int steps = ceil_div(least(plan.stage_windows, plan.windows), 16);
+  const auto [x, first_x] =
+      loading(k.producer, plan, plan.x, 16 * steps, 16.0 * steps / plan.x.count.divisor());
+  const auto [dy, first_dy] = loading(k.producer, plan, plan.dy, 16 * steps, 0);
+  const Load products = multiplying(k.consumer, plan, steps);
+  const Load stage =
+      x + dy + products +
+      Load{.issue = consumers * steps * k.step,
+           .shared = (plan.dy.piece_bytes > 0) * steps * shape.columns / 16 * k.dy_shared,
+           .consumer = steps * ceil_div(shape.columns, 64 * consumers) * k.dbias +
+                       (plan.depth == 2) * k.starving};
+
+  const int64_t blocks =
+      ceil_div(plan.grid.blocks, cluster > 2 ? kClustered : kNominalMultiprocessors);
+  const int room = least((kHopperSharedBytes + 1024) / (plan.grid.shared_bytes + 1024),
+                         4 * shape.resident() / warps);
+  const double waves = ceil_div(blocks, room), own = ceil_div(plan.stages, plan.blocks),
+               shares = cluster > 1;
+  const int lines = ceil_div(8 * plan.x.strips.divisor() * plan.taps, kWarp);
+  const double rounds = plan.slice_columns / 8 * ceil_div(lines, warps * cluster),
+               stores = lines * ceil_div(least(shape.columns, plan.outs), 8);
+  const double ends = k.wave + first_x * k.first_x + first_dy * k.first_dy +
+                      products.consumer * k.last_stage + shape.columns * shape.tiles * k.sum +
+                      rounds * (k.round + shares * cluster * k.cluster_round) + shares * k.cluster;
+  const double matrices = plan.instances.divisor() * plan.groups.divisor(),
+               sums = matrices * plan.outs * plan.x.channels * plan.all_taps;
+  const double memory = matrices * (elements_of(plan.x) + elements_of(plan.dy)) * 2 * k.byte /
+                        kNominalMultiprocessors;
+  const double serial = k.launch + waves * ends +
+                        blocks * stores *
+                            (k.store + shares * k.cluster_store +
+                             (plan.taps < plan.all_taps) * k.scattered_store / cluster) +
+                        (plan.splits > 1) * (k.finish + plan.splits * sums * k.finish_sum);
+  return stage.after(serial, blocks * own, waves * own, memory);
+}
+
+}  // namespace jax_ops::dense::sm90_specialized

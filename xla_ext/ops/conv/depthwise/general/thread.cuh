@@ -1,0 +1,145 @@
+// What the general forward and backward kernels share: any shape, with every loop at run time.
+#pragma once
+
+#include "device/pack.cuh"
+#include "ops/conv/depthwise/general/plan.h"
+#include "ops/conv/epilogue.cuh"
+
+namespace jax_ops::depthwise::general {
+
+// One channel of one batch row.
+template <typename T>
+struct Signal {
+  T* data;
+  int64_t step;
+
+  JAX_OPS_DEVICE T* at(int64_t position) const { return data + position * step; }
+};
+
+template <typename T>
+JAX_OPS_DEVICE Signal<T> signal_of(T* array, const Convolution& conv, int64_t row, int64_t channel,
+                                   int64_t channels, int64_t length) {
+  if (conv.channels_last) return {array + row * length * channels + channel, channels};
+  return {array + (row * channels + channel) * length, 1};
+}
+
+// A thread has one channel, and kPositions positions that lie `spacing` apart.
+template <typename T>
+struct GeneralThread {
+  using Acc = Accumulator<T>;
+
+  const Convolution& conv;
+  const Arrays& arrays;
+  int instance, part, local_channel, local_position, spacing;
+  int64_t first_channel, channel;
+
+  JAX_OPS_DEVICE GeneralThread(const Convolution& conv, const Plan& plan, const Arrays& arrays)
+      : conv(conv), arrays(arrays), spacing(1 << plan.position_bits) {
+    // Neighbouring blocks take neighbouring memory.
+    const SmallDivider& fast = conv.channels_last ? plan.channel_tiles : plan.blocks_per_tile;
+    const SmallDivider& slow = conv.channels_last ? plan.blocks_per_tile : plan.channel_tiles;
+    const auto [rest, inner] = fast.divide(device::block_index());
+    const auto [quotient, outer] = slow.divide(rest);
+    const int me = device::thread_index(),
+              low_bits = conv.channels_last ? plan.channel_bits : plan.position_bits;
+    const int low = me & ((1 << low_bits) - 1), high = me >> low_bits;
+    instance = quotient, part = conv.channels_last ? outer : inner;
+    local_channel = conv.channels_last ? low : high,
+    local_position = conv.channels_last ? high : low;
+    first_channel = int64_t{conv.channels_last ? inner : outer} << plan.channel_bits;
+    channel = first_channel + local_channel;
+  }
+
+  JAX_OPS_DEVICE Acc weight(int64_t out_channel, int64_t tap) const {
+    const int64_t index = instance * arrays.weight.instance_stride + out_channel * conv.width + tap;
+    return load_as<Acc>(arrays.weight.data, arrays.weight.type, index);
+  }
+
+  JAX_OPS_DEVICE Acc bias(int64_t out_channel) const {
+    return load_bias<Acc>(arrays.bias, instance, out_channel);
+  }
+
+  // Whether a tap of an output counts, if there are `taps`.
+  JAX_OPS_DEVICE bool counts(int64_t row, int64_t output, int64_t tap) const {
+    if (output < 0 || output >= conv.out_length) return false;
+    const int64_t index = row * conv.out_length + output;
+    const int count = arrays.taps.type == Type::kU8
+                          ? load_value(arrays.taps.of<uint8_t>(instance) + index)
+                          : load_value(arrays.taps.of<int32_t>(instance) + index);
+    return conv.width - tap <= count;
+  }
+
+  // N elements of a signal, from `position` on; zero outside [0, length).
+  template <int N>
+  static JAX_OPS_DEVICE void gather(const Signal<const T>& signal, int64_t position, int64_t gap,
+                                    int64_t length, Pack<T, 1> (&packs)[N]) {
+    const T* from = device::keep(signal.at(position));
+    const int64_t step = gap * signal.step * int{sizeof(T)};
+    if (position >= 0 && position + (N - 1) * gap < length) {
+      JAX_OPS_UNROLL
+      for (int i = 0; i < N; ++i, from = device::advanced(from, step))
+        packs[i] = Pack<T, 1>::load(from);
+    } else {
+      JAX_OPS_UNROLL
+      for (int i = 0; i < N; ++i, from = device::advanced(from, step), position += gap) {
+        packs[i] = {};
+        packs[i].load_if(uint64_t(position) < uint64_t(length), from);
+      }
+    }
+  }
+
+  // The same of x, with the state in place of the padding.
+  template <int N>
+  JAX_OPS_DEVICE void gather_inputs(int64_t row, int64_t in_channel, int64_t position, int64_t gap,
+                                    Pack<T, 1> (&packs)[N]) const {
+    const auto signal = [&](const Operand& array, int64_t length) {
+      return signal_of(array.of<T>(instance), conv, row, in_channel, conv.channels, length);
+    };
+    gather(signal(arrays.x, conv.length), position, gap, conv.length, packs);
+    if (JAX_OPS_LIKELY(!arrays.state.data || position >= 0)) return;
+    const auto state = signal(arrays.state, conv.pad);
+    JAX_OPS_UNROLL
+    for (int i = 0; i < N; ++i, position += gap) {
+      if (-conv.pad <= position && position < 0)
+        packs[i] = Pack<T, 1>::load(state.at(position + conv.pad));
+    }
+  }
+
+  // The activation's inputs at N outputs from `output` on. Later taps find their inputs in L1.
+  template <int N>
+  JAX_OPS_DEVICE void convolve(int64_t row, int64_t in_channel, int64_t out_channel, int64_t output,
+                               Acc (&sums)[N]) const {
+    const Acc offset = bias(out_channel);
+    JAX_OPS_UNROLL
+    for (int i = 0; i < N; ++i) sums[i] = 0;
+    int64_t position = output * conv.stride - conv.pad;
+    JAX_OPS_ROLLED
+    for (int tap = 0; tap < conv.width; ++tap, position += conv.dilation) {
+      Pack<T, 1> inputs[N];
+      gather_inputs(row, in_channel, position, spacing * conv.stride, inputs);
+      const Acc w = weight(out_channel, tap);
+      if (!JAX_OPS_LIKELY(!arrays.taps.data)) {
+        JAX_OPS_UNROLL
+        for (int i = 0; i < N; ++i)
+          inputs[i] = counts(row, output + i * spacing, tap) ? inputs[i] : Pack<T, 1>{};
+      }
+      JAX_OPS_UNROLL
+      for (int i = 0; i < N; ++i) sums[i] += w * inputs[i][0];
+    }
+    JAX_OPS_UNROLL
+    for (int i = 0; i < N; ++i) sums[i] += offset;
+  }
+
+  template <int N>
+  JAX_OPS_DEVICE void scatter(const Signal<T>& signal, int64_t position, int64_t length,
+                              const Acc (&values)[N]) const {
+    T* to = signal.at(position);
+    JAX_OPS_UNROLL
+    for (int i = 0; i < N; ++i, to = device::advanced(to, spacing * signal.step * int{sizeof(T)}),
+             position += spacing) {
+      Pack<T, 1>::of(values + i).store_if(uint64_t(position) < uint64_t(length), to);
+    }
+  }
+};
+
+}  // namespace jax_ops::depthwise::general

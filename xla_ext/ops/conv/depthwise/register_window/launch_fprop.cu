@@ -1,0 +1,11 @@
+#include "ops/conv/depthwise/common/launch.cuh"
+#include "ops/conv/depthwise/register_window/fprop.cuh"
+
+namespace jax_ops::depthwise::register_window {
+
+void Family::launch(device::Stream stream, const Plan& plan, const Arguments& arguments) {
+  if (arguments.pass != Pass::kFprop) return launch_backward(stream, plan, arguments);
+  launch_variant<FpropKernel, std::size(kFpropShapes)>(stream, plan, plan.shape, arguments);
+}
+
+}  // namespace jax_ops::depthwise::register_window

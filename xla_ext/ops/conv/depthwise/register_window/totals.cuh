@@ -1,0 +1,58 @@
+#pragma once
+
+#include "ops/conv/depthwise/register_window/walker.cuh"
+#include "ops/reduce/team.cuh"
+
+namespace jax_ops::depthwise::register_window {
+
+// A walking thread's sums for the parameters' gradients.
+template <int H, int V>
+struct Totals {
+  float weights[H + 1][V], bias[V];
+
+  // Adds up the rows of the block. Each warp leaves its totals in the order of the results.
+  template <typename Thread>
+  JAX_OPS_DEVICE void store(const Thread& walker, bool reversed = false) {
+    const Plan& plan = walker.plan;
+    const reduce::SumPair& sums = walker.arrays.sums;
+    const int width = walker.width, tile = V << plan.lane_bits, pitch = tile * (width + 1);
+    JAX_OPS_ROLLED
+    for (int mask = 1 << plan.lane_bits; mask < kWarp; mask *= 2) {
+      JAX_OPS_UNROLL
+      for (int v = 0; v < V; ++v) {
+        JAX_OPS_UNROLL
+        for (int r = 0; r <= H; ++r) weights[r][v] += device::from_lane_xor(weights[r][v], mask);
+        bias[v] += device::from_lane_xor(bias[v], mask);
+      }
+    }
+    float* staged = device::shared<float>();
+    float* mine = staged + device::thread_index() / kWarp * pitch;
+    device::sync_block();
+    JAX_OPS_UNROLL
+    for (int v = 0; v < V; ++v) {
+      if (device::thread_index() % kWarp != walker.lane) break;
+      const int c = walker.lane * V + v;
+      JAX_OPS_UNROLL
+      for (int r = 0; r <= H; ++r) {
+        if (r < width) mine[c * width + (reversed ? r : width - 1 - r)] = weights[r][v];
+      }
+      mine[tile * width + c] = bias[v];
+    }
+    device::sync_block();
+    JAX_OPS_ROLLED
+    for (int which = 0; which < 2; ++which) {
+      const int each = which ? 1 : width, count = walker.block_channels() * each;
+      const int64_t first = (walker.instance * walker.conv.channels + walker.first_channel) * each;
+      if (!sums.of[which].data) continue;
+      for (int i = device::thread_index(); i < count; i += kBlockThreads) {
+        float total = 0;
+        JAX_OPS_UNROLL
+        for (int warp = 0; warp < kBlockThreads / kWarp; ++warp)
+          total += staged[warp * pitch + which * tile * width + i];
+        reduce::store_sum(sums.of[which], walker.part, first + i, total);
+      }
+    }
+  }
+};
+
+}  // namespace jax_ops::depthwise::register_window

@@ -1,0 +1,36 @@
+// Channels first, with rows so short that a thread takes whole ones.
+#pragma once
+
+#include "ops/conv/depthwise/problem.h"
+
+namespace jax_ops::depthwise::short_rows {
+
+inline constexpr int kBlockThreads = 128;
+inline constexpr int kShortReach = 4;  // how far taps may lie from their output
+
+// A span gives each thread a row: it is some channels of one batch row, or all of several. A tile
+// is 2^span_bits spans, and a block takes every `parts`th tile of its channels.
+struct Plan {
+  device::Grid grid;
+  int64_t parts;
+  int rows;  // of the batch, in a span
+  int span_bits;
+  int room;         // elements of shared memory for a span
+  uint32_t places;  // a bit for each that has a tap
+  SmallDivider channels, channel_tiles, blocks_per_tile;
+};
+
+struct Rates;
+
+struct Family {
+  static constexpr std::string_view kName = "short_rows";
+  static constexpr Arch kArch = Arch::kPortable;
+  using Plan = short_rows::Plan;
+  using Rates = short_rows::Rates;
+  static void candidates(const Problem&, Gpu, Emit<Plan>);
+  static Traits traits(const Plan&);
+  static Work work(const Problem&, const Plan&, const Rates&);
+  static void launch(device::Stream, const Plan&, const Arguments&);
+};
+
+}  // namespace jax_ops::depthwise::short_rows

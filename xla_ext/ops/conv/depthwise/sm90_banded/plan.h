@@ -1,0 +1,68 @@
+// Hopper's kernels for many taps in 16 bits. A channel's convolution is a product with a banded
+// matrix, so the tensor cores can make it.
+#pragma once
+
+#include "ops/conv/depthwise/problem.h"
+
+namespace jax_ops::depthwise::sm90_banded {
+
+// A tile is kBandChannels by kBandPositions, and a warp has two of its channels. Each channel's
+// positions are eight runs, which are the columns of a product, of two chunks, which are its rows.
+inline constexpr int kBandChannels = 32, kBandChunk = 16, kBandPositions = 8 * 2 * kBandChunk;
+inline constexpr int kBandThreads = kBandChannels / 2 * kWarp;
+// How many chunks a chunk's windows may span. The first that fits is taken.
+inline constexpr int kBandSteps[] = {2, 3, 5, 9};
+// So many bfloat16 numbers add up to any weight.
+inline constexpr int kBandTerms = 3;
+
+// Where things lie in a block's shared memory, in bytes.
+struct BandLayout {
+  int steps;
+  bool backward;
+
+  // A line has a spare vector after each run, and an odd number of them in all, so that neither
+  // the runs nor the lines begin in the same banks.
+  static JAX_OPS_INLINE constexpr int place(int vector) {
+    return (vector + vector / 4) * kVectorBytes;
+  }
+  static JAX_OPS_INLINE constexpr int pitch_of(int steps) {
+    return place(kBandPositions / 8 + steps / 2 * 4) | kVectorBytes;
+  }
+
+  JAX_OPS_INLINE constexpr int window_pitch() const { return pitch_of(steps); }
+  JAX_OPS_INLINE constexpr int x_pitch() const { return pitch_of(1); }
+  JAX_OPS_INLINE constexpr int x_offset() const { return kBandChannels * window_pitch(); }
+  JAX_OPS_INLINE constexpr int stage() const {
+    return x_offset() + backward * kBandChannels * x_pitch();
+  }
+  // A channel has this many words in each term of its band, and floats for its slow sums.
+  JAX_OPS_INLINE constexpr int words() const { return (steps + 1) * kBandChunk; }
+  JAX_OPS_INLINE constexpr int table() const { return kBandChannels * words() * 4; }
+  JAX_OPS_INLINE constexpr int bands_offset() const { return 2 * stage() + backward * table(); }
+};
+
+// The kernel takes windows of a `source`, x or dy, to a result, y or dx. A tile's windows begin
+// `lead` before it, and tap k lies `first_place + k * tap_step` into a window.
+struct Plan {
+  device::Grid grid;
+  int shape, terms;
+  int source_length, length, lead, first_place, tap_step;
+  int items;
+  int64_t parts;
+  SmallDivider channel_tiles, blocks_per_tile, position_tiles, dilation;
+};
+
+struct Rates;
+
+struct Family {
+  static constexpr std::string_view kName = "sm90_banded";
+  static constexpr Arch kArch = Arch::kSm90aOnly;
+  using Plan = sm90_banded::Plan;
+  using Rates = sm90_banded::Rates;
+  static void candidates(const Problem&, Gpu, Emit<Plan>);
+  static Traits traits(const Plan&);
+  static Work work(const Problem&, const Plan&, const Rates&);
+  static void launch(device::Stream, const Plan&, const Arguments&);
+};
+
+}  // namespace jax_ops::depthwise::sm90_banded

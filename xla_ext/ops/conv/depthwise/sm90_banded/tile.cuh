@@ -1,0 +1,102 @@
+// Moves the banded kernels' tiles between memory, in either layout, and shared memory, where each
+// channel has a line. A thread stores and loads the same vectors of a line.
+#pragma once
+
+#include "device/hopper.cuh"
+#include "device/pack.cuh"
+#include "ops/conv/depthwise/sm90_banded/plan.h"
+
+namespace jax_ops::depthwise::sm90_banded {
+
+// With channels last a lane has a vector of them, and turning a warp's vectors puts them in this
+// order.
+JAX_OPS_DEVICE int channel_of_line(int line) { return line % 8 / 2 * 8 + line / 8 * 2 + line % 2; }
+
+struct BandedBlock {
+  int instance, part, first_channel;
+
+  JAX_OPS_DEVICE explicit BandedBlock(const Plan& plan) {
+    const auto [tiles_before, channel_tile] = plan.channel_tiles.divide(device::block_index());
+    const auto [own_instance, own_part] = plan.blocks_per_tile.divide(tiles_before);
+    instance = own_instance, part = own_part, first_channel = channel_tile * kBandChannels;
+  }
+};
+
+struct BandedTile {
+  int row, position;
+
+  JAX_OPS_DEVICE BandedTile(const Plan& plan, int item) {
+    const auto [own_row, tile] = plan.position_tiles.divide(item);
+    row = own_row, position = tile * kBandPositions;
+  }
+};
+
+// A thread has kOwn vectors of a tile, and perhaps one more of the windows that reach past it.
+template <bool kLast>
+struct TileCopier {
+  static constexpr int kOwn = 2;
+  using Vector = Pack<uint16_t, 8>;
+
+  const Convolution& conv;
+  int first_channel, warp, lane;
+
+  // Where the thread's vector `i` lies in the lines.
+  JAX_OPS_DEVICE int line(int i) const {
+    return kLast ? lane : 2 * warp + (i < kOwn ? i : lane / 16);
+  }
+  JAX_OPS_DEVICE int vector(int i) const {
+    return kLast ? warp + 16 * i : i < kOwn ? lane : kWarp + lane % 16;
+  }
+
+  // Calls visit(i, its offset, whether it exists) for a tile from position `first` of a row on.
+  template <int kCount, typename Visit>
+  JAX_OPS_DEVICE void each(int row, int first, int length, int vectors, Visit visit) const {
+    const int channels = conv.channels;
+    const int64_t origin = kLast ? (int64_t{row} * length + first) * channels + first_channel
+                                 : (int64_t{row} * channels + first_channel) * length + first;
+    JAX_OPS_UNROLL
+    for (int i = 0; i < kCount; ++i) {
+      const int channel = kLast ? lane % 4 * 8 : channel_of_line(line(i)),
+                position = 8 * vector(i) + (kLast ? lane / 4 : 0);
+      visit(i, origin + (kLast ? position * channels + channel : channel * length + position),
+            (i < kOwn || vector(i) < vectors) & (first_channel + channel < channels) &
+                (unsigned(first + position) < unsigned(length)));
+    }
+  }
+
+  template <int kCount>
+  JAX_OPS_DEVICE void load(Vector (&to)[kCount], const uint16_t* array, int row, int first,
+                           int length, int vectors) const {
+    each<kCount>(row, first, length, vectors, [&](int i, int64_t offset, bool exists) {
+      to[i] = {}, to[i].load_if(exists, array + offset);
+    });
+  }
+
+  template <int kCount>
+  JAX_OPS_DEVICE void stage(const Vector (&from)[kCount], char* lines, int pitch,
+                            int vectors) const {
+    JAX_OPS_UNROLL
+    for (int i = 0; i < kCount; ++i) {
+      if (i >= kOwn && vector(i) >= vectors) break;
+      char* to = lines + line(i) * pitch + BandLayout::place(vector(i));
+      kLast ? device::stmatrix<true>(to, from[i].words)
+            : device::write_shared<kVectorBytes>(to, from[i].words);
+    }
+  }
+
+  JAX_OPS_DEVICE void store(const char* lines, int pitch, uint16_t* array, BandedTile tile,
+                            int length) const {
+    Vector vectors[kOwn];
+    JAX_OPS_UNROLL
+    for (int i = 0; i < kOwn; ++i) {
+      const char* from = lines + line(i) * pitch + BandLayout::place(vector(i));
+      kLast ? device::ldmatrix<true>(from, vectors[i].words)
+            : device::read_shared<kVectorBytes>(from, vectors[i].words);
+    }
+    each<kOwn>(tile.row, tile.position, length, 0, [&](int i, int64_t offset, bool exists) {
+      vectors[i].store_if(exists, array + offset);
+    });
+  }
+};
+
+}  // namespace jax_ops::depthwise::sm90_banded

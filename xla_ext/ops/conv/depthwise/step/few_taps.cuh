@@ -1,0 +1,115 @@
+#pragma once
+
+#include "device/pack.cuh"
+#include "ops/conv/depthwise/step/plan.h"
+#include "ops/conv/epilogue.cuh"
+
+namespace jax_ops::depthwise::step {
+
+// N adjacent parameters on their way, before their type is looked at. N is whole vectors of any
+// type.
+template <int N>
+struct Parameters {
+  Pack<float, N / 2> halves[2] = {};
+
+  JAX_OPS_DEVICE Parameters(const Operand& array, int instance, int64_t index, bool wanted) {
+    const bool wide = array.type == Type::kF32;
+    const float* from = static_cast<const float*>(array.data) +
+                        ((instance * array.instance_stride + index) >> !wide);
+    halves[0].load_if(wanted, from);
+    halves[1].load_if(wanted && wide, from + N / 2);
+  }
+
+  JAX_OPS_DEVICE void unpack(Type type, float (&values)[N]) const {
+    const auto as = [&]<typename T>(T) {
+      constexpr int kPerWord = 4 / sizeof(T);
+      JAX_OPS_UNROLL
+      for (int i = 0; i < N; ++i) {
+        const int word = i / kPerWord;
+        values[i] = Pack<T, kPerWord>{halves[word / (N / 2)].words[word % (N / 2)]}[i % kPerWord];
+      }
+    };
+    type == Type::kBF16 ? as(bf16{}) : type == Type::kF16 ? as(f16{}) : as(float{});
+  }
+};
+
+// A step of decoding with K adjacent taps, all in whole vectors. A thread has kSpan channels of one
+// batch row, and the warps of a block take the same channels of different rows.
+template <typename T, int K>
+struct FewTapsKernel {
+  static constexpr int kThreads = kBlockThreads, kMinBlocks = 4, kKept = K - 1, V = kSpan;
+  using Piece = Pack<T, V>;
+
+  Convolution conv;
+  SmallDivider channel_tiles, row_tiles;
+  T* next_state;
+  Arrays arrays;
+
+  JAX_OPS_DEVICE void operator()() const {
+    const auto [tiles_before, channel_tile] = channel_tiles.divide(device::block_index());
+    const auto [instance, row_tile] = row_tiles.divide(tiles_before);
+    const int lane = device::thread_index() % kWarp, warp = device::thread_index() / kWarp;
+    const int channels = conv.channels, first = channel_tile * kWarp * V,
+              channel = first + lane * V;
+    const int64_t row = int64_t{row_tile} * (kThreads / kWarp) + warp;
+    const bool live = row < conv.batch && channel < channels;
+    const int start = conv.channels_last ? channel : channel * kKept,
+              step = conv.channels_last ? channels : V;
+
+    Piece pieces[K] = {};
+    JAX_OPS_UNROLL
+    for (int i = 0; i < kKept; ++i)
+      pieces[i].load_if(
+          live, arrays.state.of<T>(instance) + row * (channels * kKept) + (start + i * step));
+    pieces[kKept].load_if(live, arrays.x.of<T>(instance) + row * channels + channel);
+    const Parameters<V * K> fetched_weights(arrays.weight, instance, channel * K, live);
+    const Parameters<V> fetched_bias(arrays.bias, instance, channel, live && arrays.bias.data);
+
+    const int64_t rows_before = instance * conv.batch + row;
+    T* next = next_state + rows_before * (channels * kKept);
+    if (conv.channels_last) {
+      JAX_OPS_UNROLL
+      for (int i = 0; i < kKept; ++i) pieces[i + 1].store_if(live, next + (start + i * step));
+    } else {
+      Piece turned[K] = {}, moved[kKept] = {};
+      turned[kKept] = pieces[kKept];
+      JAX_OPS_UNROLL
+      for (int i = 0; i < V * kKept; ++i)
+        turned[i % kKept].set_bits(i / kKept, pieces[i / V].bits(i % V));
+      JAX_OPS_UNROLL
+      for (int i = 0; i < V * kKept; ++i)
+        moved[i / V].set_bits(i % V, turned[i % kKept + 1].bits(i / kKept));
+      JAX_OPS_UNROLL
+      for (int i = 0; i < kKept; ++i) pieces[i] = turned[i];
+      store_in_order(moved, next + first * kKept,
+                     row < conv.batch ? (channels - first) * kKept : 0);
+    }
+
+    float weights[V * K], sums[V];
+    fetched_weights.unpack(arrays.weight.type, weights);
+    fetched_bias.unpack(arrays.bias.type, sums);
+    JAX_OPS_UNROLL
+    for (int i = 0; i < V * K; ++i) sums[i / K] += weights[i] * pieces[i % K][i / K];
+    activate<V>(conv.activation, sums);
+    Piece::of(sums).store_if(live, static_cast<T*>(arrays.y) + rows_before * channels + channel);
+  }
+
+  // The warp's run, as far as `count`, passes through shared memory so that stores fill their
+  // sectors.
+  static JAX_OPS_DEVICE void store_in_order(const Piece (&own)[kKept], T* to, int count) {
+    constexpr int kVector = kVectorOf<T>, kVectors = V * kKept / kVector;
+    const int lane = device::thread_index() % kWarp;
+    T* staged = device::shared<T>() + (device::thread_index() - lane) * V * kKept;
+    JAX_OPS_UNROLL
+    for (int i = 0; i < kVectors; ++i) {
+      device::write_shared<kVectorBytes>(staged + (lane * kVectors + i) * kVector,
+                                         own[i * kVector / V].words + i * 4 % Piece::kWords);
+    }
+    device::sync_block();
+    JAX_OPS_UNROLL
+    for (int i = 0, at = lane * kVector; i < kVectors; ++i, at += kWarp * kVector)
+      Pack<T, kVector>::load_shared(staged + at).store_if(at < count, to + at);
+  }
+};
+
+}  // namespace jax_ops::depthwise::step

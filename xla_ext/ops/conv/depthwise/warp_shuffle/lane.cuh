@@ -1,0 +1,238 @@
+// What the forward and the backward slide share.
+//
+// A warp works on one channel. Each lane loads one aligned slot of kSpan inputs and gets the rest
+// of its window from its neighbours' registers, so nothing is staged and no barrier is needed.
+// The weights sit in fixed places, one for each offset from -kLeft to kRight; the padding, the
+// width and the dilation only decide which places are in use.
+#pragma once
+
+#include "device/pack.cuh"
+#include "ops/conv/depthwise/warp_shuffle/plan.h"
+#include "ops/conv/epilogue.cuh"
+
+namespace jax_ops::depthwise::warp_shuffle {
+
+// A lane's pack, between the kBefore and kAfter elements next to it in the warp.
+template <int kBefore, int kAfter, typename T, int N>
+JAX_OPS_DEVICE Pack<T, kBefore + N + kAfter> with_neighbours(const Pack<T, N>& own) {
+  constexpr int kOwn = Pack<T, N>::kWords, kFirst = kBefore * sizeof(T) / 4;
+  Pack<T, kBefore + N + kAfter> window;
+  JAX_OPS_UNROLL
+  for (int i = 0; i < window.kWords; ++i) {
+    const int word = i - kFirst, lane = (word + kFirst * kOwn) / kOwn - kFirst;
+    const uint32_t value = own.words[word - lane * kOwn];
+    window.words[i] = lane < 0   ? device::from_lane_below(value, -lane)
+                      : lane > 0 ? device::from_lane_above(value, lane)
+                                 : value;
+  }
+  return window;
+}
+
+template <typename T, int kShape>
+class ShuffleLane {
+ public:
+  static constexpr int kLeft = kWindowShapes[kShape].left, kRight = kWindowShapes[kShape].right;
+  static constexpr int kStride = kWindowShapes[kShape].stride;
+  static constexpr int kPlaces = kLeft + kRight + 1, kOutputs = kSpan / kStride;
+  static constexpr int kWindow = kLeft + kSpan + kRight;
+  static constexpr bool kIrregular = kWindowShapes[kShape].irregular;
+  using Counts = Pack<uint8_t, kOutputs>;
+
+  struct Slot {
+    int row;       // in the batch
+    int position;  // of its first input; far outside the row if there is no such slot
+  };
+
+  const Convolution& conv;
+  const Plan& plan;
+  const Arrays& arrays;
+  int instance, part, channel, lane, warp, warps;
+  int first_pass, end_pass;
+  int first_place, end_place;
+  bool owner;
+  float weights[kPlaces], bias;
+
+  JAX_OPS_DEVICE ShuffleLane(const Convolution& conv, const Plan& plan, const Arrays& arrays)
+      : conv(conv), plan(plan), arrays(arrays) {
+    const auto [rest, c] = plan.channels.divide(device::block_index());
+    const auto [quotient, remainder] = plan.blocks_per_channel.divide(rest);
+    channel = c, instance = quotient, part = remainder;
+    lane = device::thread_index() % kWarp, warp = device::thread_index() / kWarp;
+    warp = device::from_lane(warp, 0);  // shows the compiler that the lanes agree
+    warps = device::thread_count() / kWarp;
+    first_pass = part * plan.passes_per_block + warp;
+    end_pass = least((part + 1) * plan.passes_per_block, plan.passes);
+    first_place = kLeft - static_cast<int>(conv.pad);
+    end_place = first_place + plan.span;
+    owner = plan.halo <= lane && lane < kWarp - plan.halo;
+  }
+
+  JAX_OPS_DEVICE bool in_use(int place) const { return plan.places >> place & 1; }
+
+  JAX_OPS_DEVICE int tap_at(int place) const { return plan.dilation.quotient(place - first_place); }
+
+  // Each lane fetches one weight, and then tells the others.
+  JAX_OPS_DEVICE void load_parameters() {
+    const int64_t start = instance * arrays.weight.instance_stride + channel * conv.width;
+    bias = load_bias<float>(arrays.bias, instance, channel);
+    JAX_OPS_UNROLL
+    for (int base = 0; base < kPlaces; base += kWarp) {
+      const int tap = tap_at(most(least(base + lane, end_place - 1), first_place));
+      const float mine = load_as<float>(arrays.weight.data, arrays.weight.type, start + tap);
+      JAX_OPS_UNROLL
+      for (int i = 0; i < least(kWarp + 0, kPlaces - base); ++i)
+        weights[base + i] = device::from_lane(mine, i);
+    }
+  }
+
+  // Slots are aligned in memory, so those of a row that is not begin a little before it.
+  JAX_OPS_DEVICE Slot locate(int pass) const {
+    const int slot = pass * (kWarp - 2 * plan.halo) + lane - plan.halo - (plan.gap & 1);
+    const auto [row, index] = plan.slots_per_row.divide(most(slot, 0));
+    const uint32_t rows_before =
+        (instance * uint32_t(conv.batch) + row) * uint32_t(conv.channels) + channel;
+    const int early = kIrregular ? rows_before * uint32_t(conv.length) % kSpan : 0;
+    const bool exists = pass < end_pass && unsigned(slot) < unsigned(plan.slots);
+    return {row, exists ? (index - plan.gap) * kSpan - early : INT32_MAX - kSpan + 1};
+  }
+
+  // Elements [first, last) of the N at `offset` from the channel's first row lie within their row.
+  template <int N>
+  struct Piece {
+    int64_t offset;
+    int first, last;
+
+    JAX_OPS_DEVICE bool whole() const { return first <= 0 && last >= N; }
+    JAX_OPS_DEVICE bool empty() const { return kIrregular ? first >= N || last <= 0 : !whole(); }
+
+    JAX_OPS_DEVICE Pack<T, N> load(const T* data, bool wanted = true) const {
+      Pack<T, N> pack{};
+      pack.load_if(wanted && whole(), data + offset);
+      if (JAX_OPS_LIKELY(whole() || empty() || !wanted)) return pack;
+      return pack.load_each(data + offset, first, last);
+    }
+
+    JAX_OPS_DEVICE void store(T* data, const float* values, bool wanted) const {
+      const auto pack = Pack<T, N>::of(values);
+      pack.store_if(wanted && whole(), data + offset);
+      if (!JAX_OPS_LIKELY(whole() || empty() || !wanted))
+        pack.store_each(data + offset, first, last);
+    }
+  };
+
+  template <int N>
+  JAX_OPS_DEVICE Piece<N> piece(int row, int position, int64_t length) const {
+    const int short_length = static_cast<int>(length);
+    return {int64_t(uint32_t(row) * uint64_t(conv.channels * length)) + position, -position,
+            short_length - position};
+  }
+
+  JAX_OPS_DEVICE Piece<kSpan> inputs(Slot slot) const {
+    return piece<kSpan>(slot.row, slot.position, conv.length);
+  }
+
+  JAX_OPS_DEVICE Piece<kOutputs> outputs(Slot slot) const {
+    return piece<kOutputs>(slot.row, slot.position >> (kStride - 1), conv.out_length);
+  }
+
+  // Only for a slot that begins before its row.
+  JAX_OPS_DEVICE Piece<kSpan> state(Slot slot) const {
+    return piece<kSpan>(slot.row, slot.position + static_cast<int>(conv.pad), conv.pad);
+  }
+
+  // The channel's first row in an array.
+  JAX_OPS_DEVICE const T* operand(const Operand& array, int64_t length) const {
+    return device::keep(array.of<T>(instance) + channel * length);
+  }
+
+  JAX_OPS_DEVICE T* result(void* data, int64_t length) const {
+    return device::keep(static_cast<T*>(data) +
+                        (instance * conv.batch * conv.channels + channel) * length);
+  }
+
+  // The state takes the place of the padding in the gap before a row.
+  JAX_OPS_DEVICE void read_window(Slot slot, Pack<T, kSpan> own, float (&window)[kWindow]) const {
+    if (kIrregular && !JAX_OPS_LIKELY(!arrays.state.data || slot.position >= 0)) {
+      const auto at = state(slot);
+      const auto before =
+          own.load_each(operand(arrays.state, conv.pad) + at.offset, at.first, at.last);
+      JAX_OPS_UNROLL
+      for (int i = 0; i < own.kWords; ++i) own.words[i] |= before.words[i];
+    }
+    const auto packed = with_neighbours<kLeft, kRight>(own);
+    JAX_OPS_UNROLL
+    for (int i = 0; i < kWindow; ++i) window[i] = packed[i];
+  }
+
+  JAX_OPS_DEVICE bool has_taps() const { return kIrregular && arrays.taps.data; }
+
+  // How many of each output's last taps count: none where there is no output.
+  JAX_OPS_DEVICE Counts count_taps(Slot slot) const {
+    const auto at = outputs(slot);
+    Counts counts{};
+    if (at.empty()) return counts;
+    if (has_taps()) {
+      const uint8_t* from =
+          arrays.taps.of<uint8_t>(instance) + slot.row * conv.out_length + slot.position;
+      if (!kIrregular || (at.whole() && Counts::aligned(from))) return Counts::load(from);
+      return Counts::load_each(from, at.first, at.last);
+    }
+    JAX_OPS_UNROLL
+    for (int u = 0; u < kOutputs; ++u)
+      counts.set_bits(u, at.first <= u && u < at.last ? plan.span : 0);
+    return counts;
+  }
+
+  // Whether some lane that has outputs lacks some of their taps.
+  JAX_OPS_DEVICE bool any_short(Slot slot, const Counts& counts) const {
+    return device::any_lane(!counts.all_equal(plan.span) && !outputs(slot).empty());
+  }
+
+  // Calls visit(place, u) for each place in use, and each u below kCount whose tap counts there by
+  // counts[output_of(place, u)]. Other places are skipped, not weighted by zero, which would spread
+  // a NaN.
+  template <int kCount, int N, typename OutputOf, typename Visit>
+  JAX_OPS_DEVICE void each_tap(bool masked, const Pack<uint8_t, N>& counts, OutputOf output_of,
+                               Visit visit) const {
+    const auto run = [&]<bool kMasked>(std::bool_constant<kMasked>) {
+      JAX_OPS_UNROLL
+      for (int place = 0; place < kPlaces; ++place) {
+        if (!in_use(place)) continue;
+        // Carries into the top bit of each count that reaches this place.
+        const uint32_t lift = (0x80 - (end_place - place)) * 0x01010101u;
+        JAX_OPS_UNROLL
+        for (int u = 0; u < kCount; ++u) {
+          const int at = output_of(place, u);
+          if (!kMasked || (counts.words[at / 4] + lift) & 0x80u << at % 4 * 8) visit(place, u);
+        }
+      }
+    };
+    JAX_OPS_LIKELY(!masked) ? run(std::false_type{}) : run(std::true_type{});
+  }
+
+  JAX_OPS_DEVICE void convolve(const float (&window)[kWindow], bool masked, const Counts& counts,
+                               float (&sums)[kOutputs]) const {
+    JAX_OPS_UNROLL
+    for (int u = 0; u < kOutputs; ++u) sums[u] = bias;
+    each_tap<kOutputs>(
+        masked && has_taps(), counts, [](int, int u) { return u; },
+        [&](int place, int u) { sums[u] += weights[place] * window[u * kStride + place]; });
+  }
+
+  // Calls use(slot, load(slot)) for each of the warp's passes, with the next one in flight.
+  template <typename Load, typename Use>
+  JAX_OPS_DEVICE void run(Load load, Use use) {
+    Slot next = locate(first_pass);
+    auto loaded = load(next);
+    load_parameters();
+    JAX_OPS_ROLLED
+    for (int pass = first_pass; pass < end_pass; pass += warps) {
+      const Slot slot = next;
+      const auto current = loaded;
+      if (pass + warps < end_pass) loaded = load(next = locate(pass + warps));
+      use(slot, current);
+    }
+  }
+};
+
+}  // namespace jax_ops::depthwise::warp_shuffle

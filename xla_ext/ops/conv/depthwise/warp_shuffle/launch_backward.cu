@@ -1,0 +1,10 @@
+#include "ops/conv/depthwise/common/launch.cuh"
+#include "ops/conv/depthwise/warp_shuffle/backward.cuh"
+
+namespace jax_ops::depthwise::warp_shuffle {
+
+void launch_backward(device::Stream stream, const Plan& plan, const Arguments& arguments) {
+  launch_variant<BackwardKernel, std::size(kWindowShapes)>(stream, plan, plan.shape, arguments);
+}
+
+}  // namespace jax_ops::depthwise::warp_shuffle
