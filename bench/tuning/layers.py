@@ -127,7 +127,7 @@ def _draw(draw: random.Random, name: str, is_depthwise: bool) -> Layer:
     size = lambda low, high: -(-between(low, high) // (unit := draw.choice([1, 8, 8, 8]))) * unit
     if is_depthwise:
         groups, channels, outs = size(8, 4096), 1, draw.choice([1] * 9 + [2])
-        width = draw.choice([2, 3, 3, 4, 4, 5, 7, 7, 9, 12, 15, 17, 24, 31, 33, 49, 64, 127])
+        width = draw.choice([2, 3, 3, 3, 4, 4, 4, 5, 7, 7, 9, 12, 15, 17, 24, 31, 33, 49, 64, 127])
     else:
         groups, most = draw.choice([1, 1, 1, 1, 1, 2, 4, 16]), draw.choice([128, 1024])
         channels, outs = (size(4, max(most // groups, 16)) for _ in range(2))
@@ -135,7 +135,8 @@ def _draw(draw: random.Random, name: str, is_depthwise: bool) -> Layer:
             few = draw.choice([1, 1, 2, 3])
             channels, outs = draw.choice([(few, size(16, 512))] * 2 + [(size(16, 256), few)])
         width = draw.choice([1, 2, 3, 3, 3, 4, 5, 7, 7, 9, 11, 15, 31])
-    stride = draw.choice([1, 1, 1, 1, 1, 2, 2, 3, 4])
+    # A strided depthwise layer seldom has more than one plan.
+    stride = draw.choice([1] * (30 if is_depthwise else 5) + [2, 2, 3, 4])
     dilation = draw.choice([1, 1, 1, 1, 2, 3, 8, 27, 64]) if stride == 1 and width > 1 else 1
     reach = (width - 1) * dilation
     low, high = draw.choice([(0, 0), (reach, 0), *[(reach // 2, reach - reach // 2)] * 3])

@@ -33,6 +33,7 @@ def multistage():
             yield dense(
                 f"{plan}, multistage@{tile}", 3, 16 + 8 * (tile % 3), 136 + tile % 2, 3, **options
             )
+    yield dense("multistage", 3, 16, 136, 3, outs=40, bias=False)  # TMA rounds dy
     for dtype, data_format in itertools.product(NARROW, FORMATS):
         mixed = functools.partial(
             dense, "multistage", dtype=dtype, parameter_dtype=BF16, data_format=data_format
@@ -41,11 +42,6 @@ def multistage():
         yield mixed(2, 16, 304, 3, outs=1)
         yield mixed(3, 21, 101, 7, outs=19, stride=4)
         yield mixed(1, 264, 8, 9, outs=16)
-
-
-def resident():
-    for dtype, outs in itertools.product((F16, BF16), (8, 24, 40)):
-        yield dense("resident,", 132, 9, 132, 3, outs=outs, dtype=dtype)
 
 
 def sm90_specialized():
@@ -92,7 +88,8 @@ def few_channels():
 def one_channel_backward():
     for dtype, data_format in itertools.product(NARROW, FORMATS):
         options = dict(dtype=dtype, parameter_dtype=BF16, data_format=data_format, stride=2)
-        yield dense("one_channel_backward|multistage fprop", 9, 1, 300, 5, outs=136, **options)
+        outs = 104 if dtype == F32 else 136  # as many as the least shared memory holds
+        yield dense("one_channel_backward|multistage fprop", 9, 1, 300, 5, outs=outs, **options)
 
 
 def dense_general():
@@ -225,7 +222,6 @@ def split():
 
 _DENSE = [
     multistage,
-    resident,
     sm90_specialized,
     sm90_resident_16bit,
     sm90_resident_tf32,

@@ -15,14 +15,20 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+import jax_ops
 from jax_ops._core.extension import native
 from jax_ops._core.kernel import Struct
 from tests import emulator
-from tests.cases.operators import OPERATORS
+from tests.cases import operators
 from tests.lowered import calls_of, nbytes
 from tests.support import EXAMPLES, F32, FLOATS
 
 pytestmark = pytest.mark.host
+# One kernel makes both gradients of this layer, so it has the call for that.
+OPERATORS = [
+    *operators.OPERATORS,
+    operators.Operator("dense-at-once", jax_ops.conv1d, ((2, 8, 7), (8, 8, 3), (8,)), "b.. ... ."),
+]
 each_operator = pytest.mark.parametrize("operator", OPERATORS, ids=str)
 
 MAX_BYTES = 1 << 20

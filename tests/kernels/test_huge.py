@@ -84,7 +84,7 @@ NARROW = [
     ("step few_taps, direct|warp_shuffle|general", step(M, 8 * K, 4, "NCL")),
     ("step any_width, register_window|general", step(M, 8 * K, 9, "NLC")),
     (
-        "one_channel_backward|few_channels fprop",
+        "one_channel_backward|multistage fprop",
         conv((16, 1, 16 * M), (136, 1, 10), stride=5, padding=0),
     ),
 ]

@@ -19,17 +19,19 @@ inline TensorMap make_tensor_map(const Boxes& boxes) {
     if (!function) throw std::runtime_error("the driver has no cuTensorMapEncodeTiled");
     return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
   }();
-  // A box has at most 256 elements each way, so the map counts in the widest elements: 8 bytes.
-  const cuuint64_t extents[] = {boxes.extents[0] / 8, boxes.extents[1], boxes.extents[2],
+  // A box has at most 256 elements each way, so the map counts in the widest elements that it can.
+  const int unit = boxes.rounded ? 4 : 8;
+  const auto type =
+      boxes.rounded ? CU_TENSOR_MAP_DATA_TYPE_TFLOAT32 : CU_TENSOR_MAP_DATA_TYPE_UINT64;
+  const cuuint64_t extents[] = {boxes.extents[0] / unit, boxes.extents[1], boxes.extents[2],
                                 boxes.extents[3]};
-  const cuuint32_t box[] = {cuuint32_t(boxes.line_bytes / 8), cuuint32_t(boxes.lines), 1, 1},
+  const cuuint32_t box[] = {cuuint32_t(boxes.line_bytes / unit), cuuint32_t(boxes.lines), 1, 1},
                    steps[] = {1, 1, 1, 1};
   TensorMap map;
-  const CUresult status =
-      encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT64, 4, boxes.data, extents, boxes.strides, box,
-             steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
-             boxes.swizzled ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_NONE,
-             CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  const CUresult status = encode(
+      &map, type, 4, boxes.data, extents, boxes.strides, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
+      boxes.swizzled ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_NONE,
+      CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (status != CUDA_SUCCESS)
     throw std::runtime_error("cuTensorMapEncodeTiled failed with error " + std::to_string(status));
   return map;

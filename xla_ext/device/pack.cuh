@@ -1,8 +1,9 @@
 // A few adjacent elements in registers, and the ways to load and store them.
 #pragma once
 
+#include "base/integer.h"
+#include "base/types.h"
 #include "device/intrinsics.cuh"
-#include "ops/conv/problem.h"
 
 namespace jax_ops {
 
@@ -232,13 +233,6 @@ JAX_OPS_DEVICE Acc load_as(const void* data, Type type, int64_t index) {
     const float if_f16 = device::widen_f16(high), otherwise = device::as_float(high << 16 | low);
     return type == Type::kF16 ? if_f16 : otherwise;
   }
-}
-
-// Zero if there is no bias.
-template <typename Acc>
-JAX_OPS_DEVICE Acc load_bias(const Operand& bias, int64_t instance, int64_t index) {
-  return bias.data ? load_as<Acc>(bias.data, bias.type, instance * bias.instance_stride + index)
-                   : 0;
 }
 
 template <typename Acc>

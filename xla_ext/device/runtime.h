@@ -51,6 +51,7 @@ struct Boxes {
   uint64_t strides[3];  // in bytes
   int line_bytes, lines;
   bool swizzled;  // a box is a panel
+  bool rounded;   // from float32 to TF32; such a box's place in a line counts half vectors
 };
 
 // Tensor cores read a matrix as panels, each of which has this many bytes of every line. Within a

@@ -30,7 +30,8 @@ void each_vector(const void* box, const TensorMap& map, std::array<int64_t, 4> c
   expect_offset(box, map.swizzled ? 8 * kPanelLineBytes : 128);
   for (int64_t i = 0; i < map.lines; ++i) {
     for (int byte = 0; byte < map.line_bytes; byte += kVectorBytes) {
-      const int64_t at[] = {corner[0] * kVectorBytes + byte, corner[1] + i, corner[2], corner[3]};
+      const int64_t at[] = {corner[0] * (kVectorBytes >> map.rounded) + byte, corner[1] + i,
+                            corner[2], corner[3]};
       bool exists = true;
       uint64_t offset = at[0];
       for (int axis = 0; axis < 4; ++axis) exists &= uint64_t(at[axis]) < map.extents[axis];
@@ -99,7 +100,7 @@ class Mbarrier {
 
   void tma_load(void* to, const TensorMap& map, int vector, int line, int plane, int volume) {
     each_vector(to, map, {vector, line, plane, volume},
-                [&](char* staged, const char* from) { start(staged, from); });
+                [&](char* staged, const char* from) { start(staged, from, map.rounded); });
   }
 
   void bulk_load(void* to, const void* from, int bytes) {
@@ -132,8 +133,10 @@ class Mbarrier {
     now.missing = now.threads, now.ended.swap(now.under_way), ++rounds_;
   }
 
-  void start(char* to, const char* from) {
-    state().under_way.push_back(begin_copy<kVectorBytes>(to, from, from));
+  void start(char* to, const char* from, bool rounded = false) {
+    emulator::Copy copy = begin_copy<kVectorBytes>(to, from, from);
+    for (int i = 0; i < 4 && rounded; ++i) copy.words[i] = round_tf32(copy.words[i]);
+    state().under_way.push_back(copy);
     state().owed -= kVectorBytes;
     settle();
   }

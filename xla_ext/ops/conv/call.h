@@ -22,8 +22,6 @@ inline Convolution read_convolution(const Call& call, const Instances& instances
   require(is_float(typed.type), "convolutions take floating-point arrays");
   require(1 <= width && width <= kMaxStep, "a kernel width of ", width, " is not supported");
   const bool last = call.flag("channels_last");
-  const auto kind =
-      static_cast<Activation::Kind>(call.integer("activation", 0, Activation::kLeakyRelu));
   const Convolution conv{instances.count(),
                          x[0],
                          x[last ? 2 : 1],
@@ -36,8 +34,7 @@ inline Convolution read_convolution(const Call& call, const Instances& instances
                          call.integer("pad", -kMaxExtent),
                          last,
                          typed.type,
-                         typed.element_bytes,
-                         {kind, call.real("slope")}};
+                         typed.element_bytes};
   require(y[0] == x[0], "x and y differ in batch size");
   checked_product(conv.width, conv.dilation);
   checked_product(conv.out_length, conv.stride);
@@ -54,6 +51,13 @@ inline void expect_parameter(const char* name, const Buffer& buffer, Type x_type
   require(
       !buffer || (is_float(buffer.type) && (buffer.type == Type::kF64) == (x_type == Type::kF64)),
       name, " has a type that does not go with x's");
+}
+
+inline Epilogue read_epilogue(const Call& call, const Instances& instances, const Buffer& bias,
+                              int64_t outs, Type x_type) {
+  expect_parameter("bias", bias, x_type);
+  const auto kind = Activation::Kind(call.integer("activation", 0, Activation::kLeakyRelu));
+  return {read_operand("bias", instances, bias, {outs}), {kind, call.real("slope")}};
 }
 
 }  // namespace jax_ops

@@ -21,22 +21,6 @@ struct Activation {
   auto operator<=>(const Activation&) const = default;
 };
 
-// Output t reads inputs t * stride - pad + k * dilation, for k in [0, width).
-struct Convolution {
-  int64_t instances;  // of vmap and sharding
-  int64_t batch, channels, out_channels, length, out_length;
-  int64_t width, stride, dilation, pad;
-  bool channels_last;
-  Type type;
-  int element_bytes;
-  Activation activation;
-
-  // The distance from a window's first input to its last.
-  JAX_OPS_INLINE int64_t reach() const { return (width - 1) * dilation; }
-
-  auto operator<=>(const Convolution&) const = default;
-};
-
 // An operand that the instances may share. Null if it was left out.
 struct Operand {
   const void* data = nullptr;
@@ -49,6 +33,32 @@ struct Operand {
   }
 
   auto operator<=>(const Operand&) const = default;
+};
+
+// What happens to a finished sum. epilogue.cuh does it.
+struct Epilogue {
+  Operand bias;
+  Activation activation;
+
+  // Whether the sums, which start from the bias, are y as they stand.
+  JAX_OPS_INLINE bool is_bare() const { return activation.kind == Activation::kNone; }
+
+  auto operator<=>(const Epilogue&) const = default;
+};
+
+// Output t reads inputs t * stride - pad + k * dilation, for k in [0, width).
+struct Convolution {
+  int64_t instances;  // of vmap and sharding
+  int64_t batch, channels, out_channels, length, out_length;
+  int64_t width, stride, dilation, pad;
+  bool channels_last;
+  Type type;
+  int element_bytes;
+
+  // The distance from a window's first input to its last.
+  JAX_OPS_INLINE int64_t reach() const { return (width - 1) * dilation; }
+
+  auto operator<=>(const Convolution&) const = default;
 };
 
 }  // namespace jax_ops

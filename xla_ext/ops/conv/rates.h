@@ -2,6 +2,7 @@
 // `python -m bench.tuning fit` writes the numbers. To add a rate, give it a guess and fit.
 #pragma once
 
+// clang-format off
 namespace jax_ops::dense {
 
 namespace multistage {
@@ -20,12 +21,6 @@ struct Rates {
 };
 }  // namespace multistage
 
-namespace resident {
-struct Rates {
-  double launch = 12000, channel = 0.04, term = 0.012, column = 0.0003, element = 0.0012;
-};
-}  // namespace resident
-
 namespace sm90_specialized {
 struct Rates {
   struct Producer {
@@ -42,22 +37,11 @@ struct Rates {
                       .words{.task = 29, .strip = 5.3, .shared = 30},
                       .halves{.task = 25, .strip = 2.4, .shared = 33},
                       .channels_first{.task = 11, .strip = 3.4, .shared = 19},
-                      .traffic = 0.88,
-                      .narrow_traffic = 21,
-                      .instruction = 19,
-                      .wait = 1100,
-                      .first_instruction = 8.7,
-                      .first_wait = 490};
-    Consumer consumer{.issue = 19,
-                      .tile_issue = 15,
-                      .producer_issue = 170,
-                      .shared = 0.97,
-                      .tensor = 1,
-                      .stage = 270,
-                      .batch = 190,
-                      .tile = 23,
-                      .column = 0.29,
-                      .producer = 110};
+                      .traffic = 0.88, .narrow_traffic = 21, .instruction = 19, .wait = 1100,
+                      .first_instruction = 8.7, .first_wait = 490};
+    Consumer consumer{.issue = 19, .tile_issue = 15, .producer_issue = 170, .shared = 0.97,
+                      .tensor = 1, .stage = 270, .batch = 190, .tile = 23,
+                      .column = 0.29, .producer = 110};
     double launch = 4500, start = 280, last_stage = 0.32, byte = 0.075, written = 0.13;
     double rounding = 1.9, tf32_column = 0.11, streamed_shared = 0.0026, streamed_traffic = 0.019,
            starving = 160;
@@ -73,22 +57,11 @@ struct Rates {
                       .words{.task = 29, .strip = 11, .shared = 12},
                       .halves{.task = 67, .strip = 2.8, .shared = 29},
                       .channels_first{.task = 30, .strip = 10, .shared = 20},
-                      .traffic = 0.63,
-                      .narrow_traffic = 11,
-                      .instruction = 13,
-                      .wait = 640,
-                      .first_instruction = 8,
-                      .first_wait = 210};
-    Consumer consumer{.issue = 110,
-                      .tile_issue = 8.1,
-                      .producer_issue = 170,
-                      .shared = 0.2,
-                      .tensor = 0.57,
-                      .stage = 46,
-                      .batch = 110,
-                      .tile = 15,
-                      .column = 0.62,
-                      .producer = 720};
+                      .traffic = 0.63, .narrow_traffic = 11, .instruction = 13, .wait = 640,
+                      .first_instruction = 8, .first_wait = 210};
+    Consumer consumer{.issue = 110, .tile_issue = 8.1, .producer_issue = 170, .shared = 0.2,
+                      .tensor = 0.57, .stage = 46, .batch = 110, .tile = 15,
+                      .column = 0.62, .producer = 720};
     double launch = 4200, wave = 850, first_x = 0.44, first_dy = 0.19, last_stage = 1.5,
            byte = 0.065;
     double step = 25, dy_shared = 30, dbias = 34, starving = 99;
@@ -150,6 +123,7 @@ struct Rates {
 
 namespace jax_ops::depthwise {
 
+// The columns of the rows below.
 struct KernelRates {
   struct {
     double launch, finish, block, thread, slot, wide_slot, tap, activation, awkward, latency, byte;
@@ -158,295 +132,55 @@ struct KernelRates {
 
 namespace direct {
 struct Rates {
-  KernelRates causal{.fprop{.launch = 3e+03,
-                            .finish = 2.5e+03,
-                            .block = 20,
-                            .thread = 0.1,
-                            .slot = 0.03,
-                            .wide_slot = 0.01,
-                            .tap = 0.011,
-                            .activation = 0.08,
-                            .awkward = 0.005,
-                            .latency = 100,
-                            .byte = 0.00053},
-                     .backward{.launch = 4e+03,
-                               .finish = 2.5e+03,
-                               .block = 20,
-                               .thread = 0.1,
-                               .slot = 0.048,
-                               .wide_slot = 0.01,
-                               .tap = 0.011,
-                               .activation = 0.08,
-                               .awkward = 0.005,
-                               .latency = 100,
-                               .byte = 0.00053}};
-  KernelRates near{.fprop{.launch = 3e+03,
-                          .finish = 2.5e+03,
-                          .block = 20,
-                          .thread = 0.1,
-                          .slot = 0.04,
-                          .wide_slot = 0.01,
-                          .tap = 0.011,
-                          .activation = 0.08,
-                          .awkward = 0.005,
-                          .latency = 100,
-                          .byte = 0.00053},
-                   .backward{.launch = 4e+03,
-                             .finish = 2.5e+03,
-                             .block = 20,
-                             .thread = 0.1,
-                             .slot = 0.064,
-                             .wide_slot = 0.01,
-                             .tap = 0.011,
-                             .activation = 0.08,
-                             .awkward = 0.005,
-                             .latency = 100,
-                             .byte = 0.00053}};
-  KernelRates spaced{.fprop{.launch = 3e+03,
-                            .finish = 2.5e+03,
-                            .block = 20,
-                            .thread = 0.1,
-                            .slot = 0.04,
-                            .wide_slot = 0.01,
-                            .tap = 0.011,
-                            .activation = 0.08,
-                            .awkward = 0.005,
-                            .latency = 100,
-                            .byte = 0.00053},
-                     .backward{.launch = 4e+03,
-                               .finish = 2.5e+03,
-                               .block = 20,
-                               .thread = 0.1,
-                               .slot = 0.064,
-                               .wide_slot = 0.01,
-                               .tap = 0.011,
-                               .activation = 0.08,
-                               .awkward = 0.005,
-                               .latency = 100,
-                               .byte = 0.00053}};
+  KernelRates causal{{3000, 2500, 20, 0.1, 0.03, 0.01, 0.011, 0.08, 0.005, 100, 0.00053},
+                     {4000, 2500, 20, 0.1, 0.048, 0.01, 0.011, 0.08, 0.005, 100, 0.00053}};
+  KernelRates near{{3000, 2500, 20, 0.1, 0.04, 0.01, 0.011, 0.08, 0.005, 100, 0.00053},
+                   {4000, 2500, 20, 0.1, 0.064, 0.01, 0.011, 0.08, 0.005, 100, 0.00053}};
+  KernelRates spaced{{3000, 2500, 20, 0.1, 0.04, 0.01, 0.011, 0.08, 0.005, 100, 0.00053},
+                     {4000, 2500, 20, 0.1, 0.064, 0.01, 0.011, 0.08, 0.005, 100, 0.00053}};
 };
 }  // namespace direct
 
 namespace short_rows {
 struct Rates {
-  KernelRates rows{.fprop{.launch = 3e+03,
-                          .finish = 2.5e+03,
-                          .block = 20,
-                          .thread = 0.1,
-                          .slot = 0.06,
-                          .wide_slot = 0.01,
-                          .tap = 0.011,
-                          .activation = 0.08,
-                          .awkward = 0.005,
-                          .latency = 100,
-                          .byte = 0.00053},
-                   .backward{.launch = 4e+03,
-                             .finish = 2.5e+03,
-                             .block = 20,
-                             .thread = 0.1,
-                             .slot = 0.096,
-                             .wide_slot = 0.01,
-                             .tap = 0.011,
-                             .activation = 0.08,
-                             .awkward = 0.005,
-                             .latency = 100,
-                             .byte = 0.00053}};
+  KernelRates rows{{3000, 2500, 20, 0.1, 0.06, 0.01, 0.011, 0.08, 0.005, 100, 0.00053},
+                   {4000, 2500, 20, 0.1, 0.096, 0.01, 0.011, 0.08, 0.005, 100, 0.00053}};
 };
 }  // namespace short_rows
 
 namespace register_window {
 struct Rates {
-  KernelRates last{.fprop{.launch = 3e+03,
-                          .finish = 2.5e+03,
-                          .block = 20,
-                          .thread = 0.1,
-                          .slot = 0.05,
-                          .wide_slot = 0.01,
-                          .tap = 0.011,
-                          .activation = 0.08,
-                          .awkward = 0.03,
-                          .latency = 100,
-                          .byte = 0.00053},
-                   .backward{.launch = 4e+03,
-                             .finish = 2.5e+03,
-                             .block = 20,
-                             .thread = 0.1,
-                             .slot = 0.08,
-                             .wide_slot = 0.01,
-                             .tap = 0.011,
-                             .activation = 0.08,
-                             .awkward = 0.03,
-                             .latency = 100,
-                             .byte = 0.00053}};
-  KernelRates first{.fprop{.launch = 3e+03,
-                           .finish = 2.5e+03,
-                           .block = 20,
-                           .thread = 0.1,
-                           .slot = 0.1,
-                           .wide_slot = 0.01,
-                           .tap = 0.011,
-                           .activation = 0.08,
-                           .awkward = 0.03,
-                           .latency = 100,
-                           .byte = 0.00053},
-                    .backward{.launch = 4e+03,
-                              .finish = 2.5e+03,
-                              .block = 20,
-                              .thread = 0.1,
-                              .slot = 0.16,
-                              .wide_slot = 0.01,
-                              .tap = 0.011,
-                              .activation = 0.08,
-                              .awkward = 0.03,
-                              .latency = 100,
-                              .byte = 0.00053}};
-  KernelRates mirrored{.fprop{.launch = 3e+03,
-                              .finish = 2.5e+03,
-                              .block = 20,
-                              .thread = 0.1,
-                              .slot = 0.04,
-                              .wide_slot = 0.01,
-                              .tap = 0.011,
-                              .activation = 0.08,
-                              .awkward = 0.03,
-                              .latency = 100,
-                              .byte = 0.00053},
-                       .backward{.launch = 4e+03,
-                                 .finish = 2.5e+03,
-                                 .block = 20,
-                                 .thread = 0.1,
-                                 .slot = 0.064,
-                                 .wide_slot = 0.01,
-                                 .tap = 0.011,
-                                 .activation = 0.08,
-                                 .awkward = 0.03,
-                                 .latency = 100,
-                                 .byte = 0.00053}};
+  KernelRates last{{3000, 2500, 20, 0.1, 0.05, 0.01, 0.011, 0.08, 0.03, 100, 0.00053},
+                   {4000, 2500, 20, 0.1, 0.08, 0.01, 0.011, 0.08, 0.03, 100, 0.00053}};
+  KernelRates first{{3000, 2500, 20, 0.1, 0.1, 0.01, 0.011, 0.08, 0.03, 100, 0.00053},
+                    {4000, 2500, 20, 0.1, 0.16, 0.01, 0.011, 0.08, 0.03, 100, 0.00053}};
+  KernelRates mirrored{{3000, 2500, 20, 0.1, 0.04, 0.01, 0.011, 0.08, 0.03, 100, 0.00053},
+                       {4000, 2500, 20, 0.1, 0.064, 0.01, 0.011, 0.08, 0.03, 100, 0.00053}};
 };
 }  // namespace register_window
 
 namespace warp_shuffle {
 struct Rates {
-  KernelRates regular{.fprop{.launch = 3e+03,
-                             .finish = 2.5e+03,
-                             .block = 20,
-                             .thread = 0.1,
-                             .slot = 0.06,
-                             .wide_slot = 0.01,
-                             .tap = 0.011,
-                             .activation = 0.08,
-                             .awkward = 0.004,
-                             .latency = 100,
-                             .byte = 0.00053},
-                      .backward{.launch = 4e+03,
-                                .finish = 2.5e+03,
-                                .block = 20,
-                                .thread = 0.1,
-                                .slot = 0.096,
-                                .wide_slot = 0.01,
-                                .tap = 0.011,
-                                .activation = 0.08,
-                                .awkward = 0.004,
-                                .latency = 100,
-                                .byte = 0.00053}};
-  KernelRates irregular{.fprop{.launch = 3e+03,
-                               .finish = 2.5e+03,
-                               .block = 20,
-                               .thread = 0.1,
-                               .slot = 0.09,
-                               .wide_slot = 0.01,
-                               .tap = 0.011,
-                               .activation = 0.08,
-                               .awkward = 0.004,
-                               .latency = 100,
-                               .byte = 0.00053},
-                        .backward{.launch = 4e+03,
-                                  .finish = 2.5e+03,
-                                  .block = 20,
-                                  .thread = 0.1,
-                                  .slot = 0.144,
-                                  .wide_slot = 0.01,
-                                  .tap = 0.011,
-                                  .activation = 0.08,
-                                  .awkward = 0.004,
-                                  .latency = 100,
-                                  .byte = 0.00053}};
+  KernelRates regular{{3000, 2500, 20, 0.1, 0.06, 0.01, 0.011, 0.08, 0.004, 100, 0.00053},
+                      {4000, 2500, 20, 0.1, 0.096, 0.01, 0.011, 0.08, 0.004, 100, 0.00053}};
+  KernelRates irregular{{3000, 2500, 20, 0.1, 0.09, 0.01, 0.011, 0.08, 0.004, 100, 0.00053},
+                        {4000, 2500, 20, 0.1, 0.144, 0.01, 0.011, 0.08, 0.004, 100, 0.00053}};
 };
 }  // namespace warp_shuffle
 
 namespace tiled {
 struct Rates {
-  KernelRates last{.fprop{.launch = 3e+03,
-                          .finish = 2.5e+03,
-                          .block = 20,
-                          .thread = 0.1,
-                          .slot = 0.14,
-                          .wide_slot = 0.01,
-                          .tap = 0.011,
-                          .activation = 0.08,
-                          .awkward = 0.02,
-                          .latency = 100,
-                          .byte = 0.00053},
-                   .backward{.launch = 4e+03,
-                             .finish = 2.5e+03,
-                             .block = 20,
-                             .thread = 0.1,
-                             .slot = 0.224,
-                             .wide_slot = 0.01,
-                             .tap = 0.011,
-                             .activation = 0.08,
-                             .awkward = 0.02,
-                             .latency = 100,
-                             .byte = 0.00053}};
-  KernelRates first{.fprop{.launch = 3e+03,
-                           .finish = 2.5e+03,
-                           .block = 20,
-                           .thread = 0.1,
-                           .slot = 0.14,
-                           .wide_slot = 0.01,
-                           .tap = 0.011,
-                           .activation = 0.08,
-                           .awkward = 0.02,
-                           .latency = 100,
-                           .byte = 0.00053},
-                    .backward{.launch = 4e+03,
-                              .finish = 2.5e+03,
-                              .block = 20,
-                              .thread = 0.1,
-                              .slot = 0.224,
-                              .wide_slot = 0.01,
-                              .tap = 0.011,
-                              .activation = 0.08,
-                              .awkward = 0.02,
-                              .latency = 100,
-                              .byte = 0.00053}};
+  KernelRates last{{3000, 2500, 20, 0.1, 0.14, 0.01, 0.011, 0.08, 0.02, 100, 0.00053},
+                   {4000, 2500, 20, 0.1, 0.224, 0.01, 0.011, 0.08, 0.02, 100, 0.00053}};
+  KernelRates first{{3000, 2500, 20, 0.1, 0.14, 0.01, 0.011, 0.08, 0.02, 100, 0.00053},
+                    {4000, 2500, 20, 0.1, 0.224, 0.01, 0.011, 0.08, 0.02, 100, 0.00053}};
 };
 }  // namespace tiled
 
 namespace sm90_banded {
 struct Rates {
-  KernelRates bands{.fprop{.launch = 3e+03,
-                           .finish = 2.5e+03,
-                           .block = 20,
-                           .thread = 0.1,
-                           .slot = 0.18,
-                           .wide_slot = 0.01,
-                           .tap = 0.024,
-                           .activation = 0.08,
-                           .awkward = 0.018,
-                           .latency = 100,
-                           .byte = 0.00053},
-                    .backward{.launch = 4e+03,
-                              .finish = 2.5e+03,
-                              .block = 20,
-                              .thread = 0.1,
-                              .slot = 0.288,
-                              .wide_slot = 0.01,
-                              .tap = 0.024,
-                              .activation = 0.08,
-                              .awkward = 0.018,
-                              .latency = 100,
-                              .byte = 0.00053}};
+  KernelRates bands{{3000, 2500, 20, 0.1, 0.18, 0.01, 0.024, 0.08, 0.018, 100, 0.00053},
+                    {4000, 2500, 20, 0.1, 0.288, 0.01, 0.024, 0.08, 0.018, 100, 0.00053}};
 };
 }  // namespace sm90_banded
 

@@ -15,7 +15,7 @@ bool is_tf32_off() {
 }
 
 // The convolution from x to y with a weight [outs, channels of a group, width], whichever of the
-// three a call makes. Its weight and bias are left to the caller.
+// three a call makes. Its weight and epilogue are left to the caller.
 Fprop read_fprop(const Call& call, const Instances& instances, const Buffer& x, const Buffer& y,
                  const Buffer& weight) {
   const Shape filter = instances.inner("weight", weight, 3);
@@ -35,12 +35,11 @@ Fprop read_fprop(const Call& call, const Instances& instances, const Buffer& x, 
   return p;
 }
 
-void read_parameters(Fprop& p, const Instances& instances, const Buffer& weight, const Buffer& bias,
-                     int64_t biases) {
+void read_parameters(Fprop& p, const Call& call, const Instances& instances, const Buffer& weight,
+                     const Buffer& bias, int64_t biases) {
   expect_parameter("weight", weight, p.type);
-  expect_parameter("bias", bias, p.type);
   p.weight = read_operand("weight", instances, weight, {p.groups * p.outs, p.channels, p.taps});
-  p.bias = read_operand("bias", instances, bias, {biases});
+  p.epilogue = read_epilogue(call, instances, bias, biases, p.type);
 }
 
 Wgrad read_wgrad(const Fprop& p, const Instances& instances, const Buffer& dweight,
@@ -59,10 +58,9 @@ Arguments read_forward(const Call& call) {
                &weight = call.operand(1, "weight");
   const Instances instances(y, 3);
   Fprop p = read_fprop(call, instances, call.operand(0, "x"), y, weight);
-  read_parameters(p, instances, weight, call.operands[2], p.groups * p.outs);
+  read_parameters(p, call, instances, weight, call.operands[2], p.groups * p.outs);
   preactivation.expect_like("the activation's input", y);
-  require(!preactivation || p.activation.kind != Activation::kNone,
-          "there is no activation to have an input");
+  require(!preactivation || !p.epilogue.is_bare(), "there is no activation to have an input");
   p.preactivation = preactivation.data;
   return {p};
 }
@@ -73,7 +71,7 @@ Arguments read_input_gradient(const Call& call) {
   const Buffer &dx = call.result(0, "dx"), &weight = call.operand(1, "weight");
   const Instances instances(dx, 3);
   Fprop p = read_fprop(call, instances, dx, call.operand(0, "dy"), weight);
-  read_parameters(p, instances, weight, call.operands[2], p.groups * p.channels);
+  read_parameters(p, call, instances, weight, call.operands[2], p.groups * p.channels);
   return {p};
 }
 
@@ -97,7 +95,7 @@ Arguments read_backward(const Call& call) {
   dx.expect_type("dx", x.type);
   instances.expect("dx", dx, instances.inner("x", x, 3));
   Fprop p = read_fprop(call, instances, dx, dy, weight);
-  read_parameters(p, instances, weight, {}, 0);
+  read_parameters(p, call, instances, weight, {}, 0);
   return {p, c};
 }
 
@@ -115,8 +113,9 @@ Job read(const Call& call, Pass pass) {
   for (void** data : {&p.x.data, &p.y.data, &p.preactivation, &c.x.data, &c.dy.data,
                       &c.sums.of[0].data, &c.sums.of[1].data})
     *data = *data ? &any_array : nullptr;
-  for (Operand* array : {&p.weight, &p.bias}) array->data = array->data ? &any_array : nullptr;
-  p.activation.slope = 0;
+  for (Operand* array : {&p.weight, &p.epilogue.bias})
+    array->data = array->data ? &any_array : nullptr;
+  p.epilogue.activation.slope = 0;
   return {problem, arguments};
 }
 

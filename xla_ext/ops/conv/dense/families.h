@@ -5,7 +5,6 @@
 #include "ops/conv/dense/general/plan.h"
 #include "ops/conv/dense/multistage/plan.h"
 #include "ops/conv/dense/one_channel_backward/plan.h"
-#include "ops/conv/dense/resident/plan.h"
 #include "ops/conv/dense/single_wave/plan.h"
 #include "ops/conv/dense/sm90_resident_16bit/plan.h"
 #include "ops/conv/dense/sm90_resident_tf32/plan.h"
@@ -17,7 +16,6 @@ namespace jax_ops::dense {
 
 using Families = Selector<Problem, Arguments,                                            //
                           multistage::FpropFamily, multistage::WgradFamily,              //
-                          resident::Family,                                              //
                           sm90_specialized::FpropFamily, sm90_specialized::WgradFamily,  //
                           sm90_resident_16bit::Family,                                   //
                           sm90_resident_tf32::Family,                                    //

@@ -10,7 +10,7 @@ Arguments share_of(const Problem& step, Pass whole, const Arguments& all) {
   const Fprop& p = all.fprop;
   Fprop phases = step.fprop;
   phases.x.data = p.y.data, phases.y.data = p.x.data;
-  phases.weight = p.weight, phases.bias = p.bias, phases.activation = p.activation;
+  phases.weight = p.weight, phases.epilogue = p.epilogue;
   return {phases, {}, all.workspace};
 }
 

@@ -60,7 +60,6 @@ Fprop fprop_of(const Convolution& conv, int64_t groups) {
   p.type = conv.type, p.element_bytes = conv.element_bytes;
   p.at = {0, p.outs * p.channels * p.taps, p.channels * p.taps, 0, p.taps, 1};
   p.phases = p.out_stride = 1;
-  p.activation = conv.activation;
   return p;
 }
 

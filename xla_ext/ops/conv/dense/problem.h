@@ -51,11 +51,11 @@ struct Fprop : Windows {
 
   Signal y;
   void* preactivation;  // y before the activation, if wanted
-  Operand weight, bias;
+  Operand weight;
   WeightStrides at;
   int64_t phases, out_stride, out_offset;
   int64_t short_phases;  // the last so many have no first tap; not all kernels take any
-  Activation activation;
+  Epilogue epilogue;
   // If not 0, there is one true out, and `outs` are its taps: its result t is the sum over them of
   // window t + out * fold.
   int64_t fold;

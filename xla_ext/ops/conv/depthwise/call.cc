@@ -21,7 +21,6 @@ Arguments read_arguments(const Call& call, const Instances& instances, const Buf
           conv.out_channels, " output channels are no multiple of ", conv.channels);
   require(!(state || taps) || is_causal(conv), "a state or tap counts need a causal convolution");
   expect_parameter("weight", weight, x.type);
-  expect_parameter("bias", bias, x.type);
   y.expect_type("y", x.type);
   state.expect_type("state", x.type);
   taps.expect_type("taps", conv.width <= UINT8_MAX ? Type::kU8 : Type::kS32);
@@ -29,7 +28,7 @@ Arguments read_arguments(const Call& call, const Instances& instances, const Buf
   Arrays arrays{};
   arrays.x = read_operand("x", instances, x, signal_shape(conv, conv.channels, conv.length));
   arrays.weight = read_operand("weight", instances, weight, {conv.out_channels, conv.width});
-  arrays.bias = read_operand("bias", instances, bias, {conv.out_channels});
+  arrays.epilogue = read_epilogue(call, instances, bias, conv.out_channels, x.type);
   arrays.state =
       read_operand("state", instances, state, signal_shape(conv, conv.channels, conv.pad));
   arrays.taps = read_operand("taps", instances, taps, {conv.batch, conv.length});
@@ -42,16 +41,9 @@ Job job_of(const Call& call, const Arguments& arguments, bool is_empty, int64_t 
   const Arrays& arrays = arguments.arrays;
   const bool shared =
       arguments.conv.instances > 1 && !(arrays.x.instance_stride && arrays.dy.instance_stride);
-  Problem problem{arguments.conv,
-                  arguments.pass,
-                  arrays.weight.type,
-                  is_empty,
-                  call.operands[kState].present,
-                  call.operands[kTaps].present,
-                  shared,
-                  max_parts};
-  problem.activation.slope = 0;
-  return {problem, arguments};
+  return {{arguments.conv, arguments.pass, arrays.weight.type, is_empty, arrays.epilogue.is_bare(),
+           call.operands[kState].present, call.operands[kTaps].present, shared, max_parts},
+          arguments};
 }
 
 }  // namespace
@@ -91,8 +83,8 @@ Job read_backward(const Call& call) {
       read_arguments(call, instances, transposes ? call.result(0, "dx") : call.operands[kX], dy);
   const Convolution& conv = arguments.conv;
   if (transposes) {
-    require(!dweight && !dbias && !call.operands[kState] &&
-                conv.activation.kind == Activation::kNone && conv.channels == conv.out_channels,
+    require(!dweight && !dbias && !call.operands[kState] && arguments.arrays.epilogue.is_bare() &&
+                conv.channels == conv.out_channels,
             "with no x there is no other gradient, state, activation or multiplier");
     arguments.arrays.x.data = nullptr;
   }

@@ -14,14 +14,14 @@
 
 namespace jax_ops::depthwise {
 
-using Families = Selector<Problem, Arguments,                                              //
-                          direct::CausalFamily, direct::NearFamily, direct::SpacedFamily,  //
-                          short_rows::Family,                                              //
-                          register_window::Family, register_window::MirroredFamily,        //
-                          warp_shuffle::Family,                                            //
-                          tiled::Family,                                                   //
-                          sm90_banded::Family,                                             //
-                          step::Family,                                                    //
-                          general::Family, general::LongStrideFamily>;
+using Families = Selector<Problem, Arguments,       //
+                          direct::Family,           //
+                          short_rows::Family,       //
+                          register_window::Family,  //
+                          warp_shuffle::Family,     //
+                          tiled::Family,            //
+                          sm90_banded::Family,      //
+                          step::Family,             //
+                          general::Family>;
 
 }  // namespace jax_ops::depthwise

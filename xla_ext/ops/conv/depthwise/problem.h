@@ -11,7 +11,8 @@ namespace jax_ops::depthwise {
 // `state` holds the `pad` inputs before x. `taps` is [batch, out_length]: how many of each
 // window's last taps count. It is uint8, or int32 for kernels wider than 255.
 struct Arrays {
-  Operand x, weight, bias, state, taps, dy;
+  Operand x, weight, state, taps, dy;
+  Epilogue epilogue;
   void *y, *dx, *dstate;
   reduce::SumPair sums;  // dweight and dbias
 };
@@ -21,11 +22,15 @@ struct Problem : Convolution {
   Pass pass;
   Type weight_type;
   bool is_empty;  // every result is, or is a sum of nothing
+  bool is_bare;   // the epilogue
   bool has_state, has_taps;
   bool shares_signal;  // some instances read the same x or dy
   int64_t max_parts;   // of the parameter gradients, as the workspace allows
 
   bool is_backward() const { return makes_dx() || makes_sums(); }
+  // Backward, any but a bare epilogue needs the forward sums again.
+  bool recomputes() const { return is_backward() && !is_bare; }
+  bool is_regular() const { return !has_state && !has_taps && !recomputes(); }
   bool makes_dx() const { return pass == Pass::kDgrad || pass == Pass::kBackward; }
   bool makes_sums() const { return pass == Pass::kWgrad || pass == Pass::kBackward; }
 

@@ -7,7 +7,7 @@ namespace jax_ops::dense {
 
 struct BoxShape {
   int line_bytes, lines;
-  bool swizzled = false;
+  bool swizzled = false, rounded = false;
 };
 
 // The planes have `channels` each, so a box gets zeros past the last of them.
@@ -23,7 +23,8 @@ inline device::TensorMap map_of(const Signal& signal, int element_bytes, int64_t
         bytes(channels * signal.channel_stride), bytes(signal.batch_stride)},
        box.line_bytes,
        box.lines,
-       box.swizzled});
+       box.swizzled,
+       box.rounded});
 }
 
 // With a plane for each group.
@@ -39,11 +40,12 @@ inline void use_boxes(BlockPlan& block, BoxPlan& boxes, int times, bool possible
                       device::TensorMap& map, const Windows& w, const Signal& signal,
                       int64_t channels) {
   if (!possible || boxes.count == 0) {
-    boxes.count = 0, block.has_pieces = true;
+    boxes = {}, block.has_pieces = true;
     return;
   }
   block.boxed_bytes += times * boxes.count * boxes.bytes;
-  map = map_of(w, signal, channels, {boxes.bytes / boxes.height, boxes.height, boxes.vectors != 0});
+  map = map_of(w, signal, channels,
+               {boxes.bytes / boxes.height, boxes.height, boxes.vectors != 0, boxes.rounded});
 }
 
 }  // namespace jax_ops::dense

@@ -33,6 +33,7 @@ struct CopyPlan {
 // last, and boxes that lie side by side are panels.
 struct BoxPlan {
   int count, height, bytes, lines, vectors;
+  bool rounded;  // to TF32, on the way
 };
 
 // The part of x that a stage holds, in x's own order: a few taps of a few channels of a few
@@ -76,7 +77,6 @@ struct BlockPlan {
   // Sums leave through a stage's memory, 2^chunk_bits columns at a time.
   int chunk_bits, row_pitch, column_pitch, slice_pitch;
   SmallDivider column_tiles, channel_tiles, tap_tiles, window_tiles, groups;
-  float cycles;  // an estimate
 };
 
 // Columns [first, end) are these phases of every out, in y's order: phases within outs, or with

@@ -162,7 +162,7 @@ JAX_OPS_DEVICE void copy_boxes(device::Mbarrier& mbarrier, const device::TensorM
   JAX_OPS_ROLLED
   for (int i = 0; i < plan.count;
        ++i, to += plan.bytes, vector += plan.vectors, line += plan.lines) {
-    mbarrier.tma_load(to, map, vector, line, at.group, row);
+    mbarrier.tma_load(to, map, vector << (!kIsHalf<T> && plan.rounded), line, at.group, row);
   }
 }
 

@@ -95,14 +95,14 @@ struct Member {
         device::multiply<T, N, kTransposed>(sums, rows, columns, lines, step);
       }
     };
-    run(std::integral_constant < int, kTiles == 1 || N <= 8 ? 4 : 2 > {},
+    run(std::integral_constant<int, (kTiles == 1 || N <= 8 ? 4 : 2)>{},
         least(steps.first + steps.count, whole));
     run(std::integral_constant<int, 1>{}, steps.first + steps.count);
   }
 
   // For `splits` adjacent blocks that share a sum. Each leaves its own in `memory`, and the last to
   // do so, for which this is true, adds them up in the order of the splits.
-  JAX_OPS_DEVICE bool gather(int* counter, float* memory, int split, int splits) {
+  JAX_OPS_DEVICE bool reduce_splits(int* counter, float* memory, int split, int splits) {
     constexpr int kSums = kTiles * N / 2, kBatch = kSums <= 16 ? 32 / kSums : 1;
     const auto four = [&](int i) { return sums[i / (N / 2)] + i % (N / 2); };
     const int threads = device::thread_count(), block = threads * kSums;

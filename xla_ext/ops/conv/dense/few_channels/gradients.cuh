@@ -57,11 +57,11 @@ struct ParameterGradients {
       const int line = kLast ? window : channel, element = kLast ? channel : window;
       const Term term = warp.term(term_of(sum % (2 * kColumns)), window);
       if (!warp.has(at, line, element) || !warp.is_inside(term, at.window)) continue;
-      const float fprop = load_value(warp.moved(warp.wide(plan.wide.data, line, element), at)) *
-                          load_value(warp.address(at, term));
+      const float product = load_value(warp.moved(warp.wide(plan.wide.data, line, element), at)) *
+                            load_value(warp.address(at, term));
       JAX_OPS_UNROLL
       for (int j = 0; j < 8 * kColumns; ++j)
-        weights[j / (2 * kColumns)][j % (2 * kColumns)] += j == sum ? fprop : 0;
+        weights[j / (2 * kColumns)][j % (2 * kColumns)] += j == sum ? product : 0;
     }
   }
 

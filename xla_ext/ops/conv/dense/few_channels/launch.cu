@@ -8,8 +8,7 @@ namespace {
 template <template <typename, bool> class Kernel, typename Plan>
 void launch_as(device::Stream stream, Plan plan, const Fprop& p) {
   plan.wide.data = plan.x_is_thin ? p.y.data : p.x.data;
-  plan.weight = p.weight, plan.bias = p.bias, plan.activation = p.activation,
-  plan.preactivation = p.preactivation;
+  plan.weight = p.weight, plan.epilogue = p.epilogue, plan.preactivation = p.preactivation;
   visit_narrow_float(plan.type, [&]<typename T>(T) {
     visit_flag(plan.wide.channels_last(), [&]<typename IsLast>(IsLast) {
       device::launch(stream, plan.grid, Kernel<T, IsLast::value>{plan});

@@ -38,10 +38,9 @@ struct BasePlan : Layer {
   int window_stride;             // in the thin side
   int last_tap;                  // its position in window 0
   int first_inside, end_inside;  // the windows that take in no padding
-  Operand weight, bias;
-  Activation activation;
+  Operand weight;
+  Epilogue epilogue;
   void* preactivation;
-  float cycles;  // an estimate
 };
 
 // Makes the wide side from the thin one.

@@ -35,15 +35,19 @@ struct SpreadKernel {
     return unsigned(first) < kOverlappedStep / 4;
   }
 
-  JAX_OPS_DEVICE void store(const Warp& warp, Square at, const Sums& sums, void* y) const {
-    T* to = warp.moved(warp.wide(y, line_of(warp, 0), 4 * warp.g), at);
+  JAX_OPS_DEVICE void store(const Warp& warp, Square at, const Sums& sums) const {
+    float values[32];
     JAX_OPS_UNROLL
-    for (int i = 0; i < 8; ++i) {
-      const float four[] = {sums[0][i], sums[1][i], sums[2][i], sums[3][i]};
-      Pack<T, 4>::of(four).store_if(warp.has(at, line_of(warp, i), 4 * warp.g) & owns(warp, to),
-                                    to);
-      to = device::advanced(to, warp.line_stride() * (i % 2 ? 7 : 1) * int{sizeof(T)});
-    }
+    for (int i = 0; i < 32; ++i) values[i] = sums[i % 4][i / 4];
+    const auto lines = from_registers<T, 4>([&](T* array, auto visit) {
+      T* to = warp.moved(warp.wide(array, line_of(warp, 0), 4 * warp.g), at);
+      JAX_OPS_UNROLL
+      for (int i = 0; i < 8; ++i) {
+        visit(i, bool(warp.has(at, line_of(warp, i), 4 * warp.g) & owns(warp, to)), to);
+        to = device::advanced(to, warp.line_stride() * (i % 2 ? 7 : 1) * int{sizeof(T)});
+      }
+    });
+    finish<32>(plan.epilogue, values, lines, plan.wide.data, plan.preactivation);
   }
 
   JAX_OPS_DEVICE void operator()() const {
@@ -66,10 +70,10 @@ struct SpreadKernel {
                       [&](int i, int j) -> uint32_t& { return weights[i][j]; },
                       std::integer_sequence<int, 4, 4>{});
     float biases[kLast ? 4 : 8] = {};
-    if (plan.bias.data) {
+    if (plan.epilogue.bias.data) {
       JAX_OPS_UNROLL
       for (int i = 0; i < (kLast ? 4 : 8); ++i) {
-        biases[i] = load_bias<float>(plan.bias, warp.instance,
+        biases[i] = load_bias<float>(plan.epilogue, warp.instance,
                                      warp.nearest(kLast ? 4 * warp.g + i : line_of(warp, i)));
       }
     }
@@ -94,12 +98,7 @@ struct SpreadKernel {
       // The next square's terms travel while this one is stored.
       const Square at = next;
       if (item + plan.splits < plan.items) fetch(next = warp.square(item + plan.splits));
-      if (!JAX_OPS_LIKELY(plan.activation.kind == Activation::kNone)) {
-        if (plan.preactivation) store(warp, at, sums, plan.preactivation);
-        JAX_OPS_UNROLL
-        for (int i = 0; i < 4; ++i) activate<8>(plan.activation, sums[i]);
-      }
-      store(warp, at, sums, plan.wide.data);
+      store(warp, at, sums);
     }
   }
 };

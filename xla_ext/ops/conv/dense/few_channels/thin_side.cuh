@@ -65,17 +65,13 @@ struct ThinSide {
       const auto [channel, own] = plan.owned.divide(i);
       if (unsigned(start + own) >= unsigned(plan.thin.length)) continue;
       const auto [window, phase] = plan.stride.divide(own);
-      const float bias = load_bias<float>(plan.bias, warp.instance, channel);
+      const float bias = load_bias<float>(plan.epilogue, warp.instance, channel);
       const float* from = staged + first_line(channel, phase) * plan.pitch + plan.halo + window;
       const int lines = plan.phase_lines - (phase < plan.full_phases ? 0 : plan.across.divisor());
       float total = sum_lines(from, plan.pitch, lines) + bias;
       const int64_t offset = row + (channel * int(plan.thin.channel_stride) +
                                     (start + own) * int(plan.thin.position_stride));
-      if (!JAX_OPS_LIKELY(plan.activation.kind == Activation::kNone)) {
-        if (plan.preactivation) store_value(static_cast<T*>(plan.preactivation) + offset, total);
-        activate<1>(plan.activation, &total);
-      }
-      store_value(static_cast<T*>(plan.result) + offset, total);
+      finish<1>(plan.epilogue, &total, pack_at<T, 1>(offset), plan.result, plan.preactivation);
     }
   }
 };

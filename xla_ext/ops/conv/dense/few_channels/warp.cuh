@@ -1,20 +1,14 @@
-// What the two thin kernels share: a warp's squares, the terms of a window, and their products.
+// What spread and gather share: a warp's squares, the terms of a window, and their products, which
+// are TF32 for every type.
 #pragma once
 
 #include <utility>
 
-#include "device/matrix.cuh"
-#include "device/pack.cuh"
+#include "ops/conv/dense/common/rounding.cuh"
 #include "ops/conv/dense/few_channels/plan.h"
 #include "ops/conv/epilogue.cuh"
 
 namespace jax_ops::dense::few_channels {
-
-// Every 16-bit value is a TF32 value too, so all types multiply as that.
-template <typename T>
-JAX_OPS_DEVICE uint32_t as_factor(float value) {
-  return kIsHalf<T> ? device::as_bits(value) : device::round_tf32(device::as_bits(value));
-}
 
 // Adds a step of the product of a lane's four rows and a column to the sums of that column.
 template <int kDepth, int kSums>

@@ -54,20 +54,15 @@ struct FpropKernel {
       for (int o = 0; o < kOuts; ++o) sums[o] += of_tap[o];
     }
     const int64_t first = group * p.outs + out, offset = p.y.offset(instance, row, first, landing);
-    const auto store = [&](void* to) {
+    const auto store = from_registers<T, 1>([&](T* array, auto visit) {
       JAX_OPS_UNROLL
-      for (int o = 0; o < kOuts; ++o) {
-        if (to && o < outs)
-          store_value(static_cast<T*>(to) + offset + o * p.y.channel_stride, sums[o]);
-      }
-    };
+      for (int o = 0; o < kOuts; ++o) visit(o, o < outs, array + offset + o * p.y.channel_stride);
+    });
     JAX_OPS_UNROLL
     for (int o = 0; o < kOuts; ++o) {
-      if (o < outs) sums[o] += load_bias<Acc>(p.bias, instance, first + o);
+      if (o < outs) sums[o] += load_bias<Acc>(p.epilogue, instance, first + o);
     }
-    store(p.preactivation);
-    activate<kOuts>(p.activation, sums);
-    store(p.y.data);
+    finish<kOuts>(p.epilogue, sums, store, p.y.data, p.preactivation);
   }
 };
 

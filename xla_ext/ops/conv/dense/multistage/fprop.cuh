@@ -1,6 +1,5 @@
 #pragma once
 
-#include "ops/conv/dense/common/columns.cuh"
 #include "ops/conv/dense/multistage/stores.cuh"
 
 namespace jax_ops::dense::multistage {
@@ -155,9 +154,9 @@ struct FpropKernel {
   JAX_OPS_DEVICE bool reduce_splits(Me& me) const {
     const auto [item, split] = plan.splits.divide(device::block_index());
     char* counters = packed + plan.packed_bytes;
-    return me.gather(reinterpret_cast<int*>(counters) + item,
-                     reinterpret_cast<float*>(counters + kCounterBytes), split,
-                     plan.splits.divisor());
+    return me.reduce_splits(reinterpret_cast<int*>(counters) + item,
+                            reinterpret_cast<float*>(counters + kCounterBytes), split,
+                            plan.splits.divisor());
   }
 
   JAX_OPS_DEVICE void operator()() const {

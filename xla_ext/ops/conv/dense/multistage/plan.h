@@ -59,8 +59,6 @@ struct SharingPlan : WgradPlan {
   int resident_blocks;  // of a multiprocessor
 };
 
-void pack_weights(device::Stream, const Fprop&, const FpropPlan&, int columns, void* workspace);
-
 struct Rates;
 
 struct FpropFamily {

@@ -22,7 +22,10 @@ void plan_dy(WgradPlan& plan, const Wgrad& c) {
   const int lines = last ? windows : columns,
             line_bytes = (last ? columns : windows) * c.element_bytes;
   plan.dy = plan_rectangle(piece, lines, line_bytes, plan.grid.threads);
-  if (piece == kVectorBytes && suits_boxes(c)) plan.dy_boxes = panel_boxes(lines, line_bytes);
+  if (piece != kVectorBytes || !suits_boxes(c)) return;
+  plan.dy_boxes = panel_boxes(lines, line_bytes);
+  // dbias needs dy as it is, which costs the block a pass over each stage.
+  plan.dy_boxes.rounded = c.type == Type::kF32 && !c.sums.of[1].data;
 }
 
 std::optional<WgradPlan> plan_choice(const Wgrad& c, Choice choice, int64_t max_splits,

@@ -1,4 +1,4 @@
-// Takes a product's sums from shared memory to y, with the bias and the activation.
+// Takes an fprop's sums from shared memory through the epilogue to y.
 #pragma once
 
 #include <utility>
@@ -28,8 +28,8 @@ struct Stores {
   // Each of the first N threads prepares one column.
   JAX_OPS_DEVICE float fetch_bias(const Corner& at, int first_column) const {
     const Column mine(plan.kinds, p.y.channels_last(), first_column, device::thread_index());
-    if (!p.bias.data || p.fold || device::thread_index() >= N || !mine.exists) return 0;
-    return load_bias<float>(p.bias, at.instance, at.group * p.outs + mine.out);
+    if (!p.epilogue.bias.data || p.fold || device::thread_index() >= N || !mine.exists) return 0;
+    return load_bias<float>(p.epilogue, at.instance, at.group * p.outs + mine.out);
   }
 
   JAX_OPS_DEVICE void prepare(const Corner& at, int first_column, float bias) const {
@@ -48,11 +48,7 @@ struct Stores {
 
   template <int V>
   JAX_OPS_DEVICE void finish(float (&values)[V], int64_t offset) const {
-    if (!JAX_OPS_LIKELY(p.activation.kind == Activation::kNone)) {
-      if (p.preactivation) Pack<T, V>::of(values).store(static_cast<T*>(p.preactivation) + offset);
-      activate<V>(p.activation, values);
-    }
-    Pack<T, V>::of(values).store(static_cast<T*>(p.y.data) + offset);
+    jax_ops::finish<V>(p.epilogue, values, pack_at<T, V>(offset), p.y.data, p.preactivation);
   }
 
   // The row and column of the chunk at which a thread begins.
@@ -100,7 +96,7 @@ struct Stores {
                 *bias = biases() + first + column;
     const int64_t stride = plan.stores.stride;
     int64_t offset = to.offset + uint32_t(row) * uint64_t(plan.stores.row_stride);
-    auto offsets = Pack < float, kDown ? V : 1 > ::load_shared(bias);
+    auto offsets = Pack<float, (kDown ? V : 1)>::load_shared(bias);
     const auto add_bias = [&](float (&values)[V]) {
       if constexpr (!kDown) offsets = offsets.load_shared(bias);
       JAX_OPS_UNROLL
@@ -108,7 +104,7 @@ struct Stores {
       from += pitch, bias += step;
     };
     float values[V];
-    if (!JAX_OPS_LIKELY(!plan.slice_bits && p.activation.kind == Activation::kNone)) {
+    if (!JAX_OPS_LIKELY(!plan.slice_bits && p.epilogue.is_bare())) {
       JAX_OPS_ROLLED
       for (int i = begin; i < end; i += step, offset += stride)
         read_sums(plan, from, values), add_bias(values), finish(values, offset);
@@ -128,7 +124,7 @@ struct Stores {
   // The taps are one chunk of columns.
   JAX_OPS_DEVICE void store_folded(const float* staged, const Corner& at) const {
     const int rows = least<int64_t>(p.count - at.window, plan.advance);
-    const float bias = load_bias<float>(p.bias, at.instance, at.group);
+    const float bias = load_bias<float>(p.epilogue, at.instance, at.group);
     JAX_OPS_ROLLED
     for (int row = device::thread_index(); row < rows; row += device::thread_count()) {
       float total[1] = {bias}, sum[1];

@@ -1,6 +1,7 @@
-// A product's weights as a stage holds them: panels whose reduction index is channels within taps.
+// An fprop's weights as a stage holds them: panels whose reduction index is channels within taps.
 #pragma once
 
+#include "ops/conv/dense/common/rounding.cuh"
 #include "ops/conv/dense/common/stage.cuh"
 #include "ops/conv/dense/multistage/plan.h"
 
@@ -79,9 +80,7 @@ struct PackWeights {
       const Weight weight(p, plan, at, mine, vector * kVector + e);
       const float value = load_as<float>(p.weight.data, p.weight.type,
                                          weight.exists ? Weight::origin(p, at) + weight.index : 0);
-      values[e] = !weight.exists ? 0
-                  : kIsHalf<T>   ? value
-                                 : device::as_float(device::round_tf32(device::as_bits(value)));
+      values[e] = weight.exists ? device::as_float(as_factor<T>(value)) : 0;
     }
     char* to = packed + stages_before * plan.columns_bytes +
                device::panel_offset(columns.divisor(), column, vector * kVectorBytes);

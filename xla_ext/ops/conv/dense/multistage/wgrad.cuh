@@ -1,7 +1,6 @@
 #pragma once
 
-#include "ops/conv/dense/common/columns.cuh"
-#include "ops/conv/dense/common/stage.cuh"
+#include "ops/conv/dense/common/rounding.cuh"
 #include "ops/conv/dense/common/warpgroup.cuh"
 #include "ops/conv/dense/multistage/plan.h"
 #include "ops/reduce/team.cuh"
@@ -255,8 +254,8 @@ struct WgradKernel {
             fill_boxes(locate(tile, ahead), to, mbarrier);
           },
           [&](int ahead, char* to) { fill_pieces(locate(tile, ahead), to); });
-      // In float32 every block passes over all of its columns, and sums them on the way.
-      if constexpr (!kIsHalf<T>) bias[0] += round_columns<N>(stage, plan.input.windows / kVector);
+      if (!kIsHalf<T> && !plan.dy_boxes.rounded)
+        bias[0] += round_columns<N>(stage, plan.input.windows / kVector);
       multiply(me, locate(tile, i), stage);
       if (kIsHalf<T> && sums_dy)
         transposed() ? sum_squares(stage, tile.first_bias, bias)

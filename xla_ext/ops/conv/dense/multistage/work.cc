@@ -110,7 +110,8 @@ Work WgradFamily::work(const Problem& problem, const Plan& plan, const Rates& k)
                               is_half && (input.channels_last || input.transposed), false) +
                      copying(k, plan, plan.dy, 1, plan.dy_boxes.count * plan.dy.lines, false) +
                      Load{k.wgrad_stage * warpgroups +
-                          (is_half ? k.dy_kib : k.rounded_kib) / 1024 * plan.columns_bytes};
+                          (is_half || plan.dy_boxes.rounded ? k.dy_kib : k.rounded_kib) / 1024 *
+                              plan.columns_bytes};
   const double stages = ceil_div(plan.items, plan.splits),
                shared = ceil_div(plan.grid.blocks, kNominalMultiprocessors),
                waves = ceil_div(plan.grid.blocks, kNominalMultiprocessors * plan.resident_blocks);

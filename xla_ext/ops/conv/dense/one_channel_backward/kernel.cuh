@@ -1,6 +1,7 @@
 #pragma once
 
 #include "device/block.cuh"
+#include "ops/conv/dense/common/rounding.cuh"
 #include "ops/conv/dense/common/warpgroup.cuh"
 #include "ops/conv/dense/one_channel_backward/plan.h"
 #include "ops/reduce/team.cuh"
@@ -47,7 +48,7 @@ struct Kernel {
 
   // Lines past the last tap are left as they are: their sums are never read.
   static JAX_OPS_DEVICE void put(char* panels, int tap, int index, float value) {
-    if (!kIsHalf<T>) value = device::as_float(device::round_tf32(device::as_bits(value)));
+    value = device::as_float(as_factor<T>(value));
     Pack<T, 1>::of(&value).store_shared(
         reinterpret_cast<T*>(panels + device::panel_offset(kMaxTaps, tap, index * sizeof(T))));
   }

@@ -5,10 +5,9 @@
 
 namespace jax_ops::dense::one_channel_backward {
 
-// An item is kTileRows windows, of which
-// the first `halo` belong to the item before it. Each of its stages holds kTileRows outs of dy for
-// each warpgroup, and then a line of x for each tap. Behind the stages lie the weights, with a line
-// for each tap, and each warpgroup's sums for dx.
+// An item is kTileRows windows, of which the first `halo` belong to the item before it. Each of its
+// stages holds kTileRows outs of dy for each warpgroup, and then a line of x for each tap. Behind
+// the stages lie the weights, with a line for each tap, and each warpgroup's sums for dx.
 struct Plan : BlockPlan {
   CopyPlan dy;
   BoxPlan dy_boxes;

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "ops/conv/dense/common/columns.cuh"
+#include "ops/conv/dense/common/rounding.cuh"
 #include "ops/conv/dense/single_wave/plan.h"
 #include "ops/conv/epilogue.cuh"
 #include "ops/reduce/team.cuh"
@@ -72,7 +72,6 @@ struct Kernel {
   static constexpr int kThreads = kBlockThreads, kMinBlocks = 1, N = (kShape + 1) * kColumnStep;
   static constexpr int kRowPanel = kTileRows * device::kPanelLineBytes,
                        kColumnPanel = N * device::kPanelLineBytes;
-  static constexpr int kPitch = kTileRows + 4, kSharers = kThreads / N;
 
   Task tasks[kTasks];
 
@@ -102,11 +101,21 @@ struct Kernel {
     }
   }
 
-  // Thread t has every kSharers-th vector of column t % N.
-  static JAX_OPS_DEVICE float round_share(char* columns, int panels) {
+  // Each warpgroup rounds the panels that it multiplies. Eight lanes share the sums of every 16th
+  // column.
+  static JAX_OPS_DEVICE void round_panels(char* columns, int panels, float (&totals)[N / 16]) {
+    constexpr int kStep = 4 * kWarpgroupThreads;
     const unsigned me = device::thread_index();
-    if (me >= kSharers * N) return 0;
-    return round_column<N>(columns, me % N, me / N, kSharers, panels * kPanelTerms / 4);
+    JAX_OPS_ROLLED
+    for (int panel = me / kWarpgroupThreads; panel < panels; panel += kMaxWarpgroups) {
+      float* at = reinterpret_cast<float*>(columns + panel * kColumnPanel) + 4 * me % kStep;
+      Pack<float, 4> fours[N / 16];
+      JAX_OPS_UNROLL
+      for (int i = 0; i < N / 16; ++i) fours[i] = Pack<float, 4>::load_shared(at + i * kStep);
+      JAX_OPS_UNROLL
+      for (int i = 0; i < N / 16; ++i)
+        totals[i] += round_vector(fours[i]), fours[i].store_shared(at + i * kStep);
+    }
   }
 
   static JAX_OPS_DEVICE Share share_of(const Task& task, int instance, int group, int first_row,
@@ -123,7 +132,7 @@ struct Kernel {
       const bool exists = unsigned(down.position + across.position) < unsigned(results.length);
       share.offsets[i] = device::keep(exists ? down.offset + across.offset : -1);
       if (i < 2 && row + 32 * i < rows)
-        share.biases[i] = load_bias<float>(task.bias, instance, group * task.outs + down.outer);
+        share.biases[i] = load_bias<float>(task.epilogue, instance, group * task.outs + down.outer);
     }
     return share;
   }
@@ -138,20 +147,18 @@ struct Kernel {
       for (int warpgroup = 0; warpgroup < kMaxWarpgroups; ++warpgroup)
         values[i] += staged[share.staged + (warpgroup * N + i / 2 * 16) * kPitch + i % 2 * 32];
     }
-    const auto put = [&]<typename T>(T* data) {
-      data = device::keep(data + origin);
-      JAX_OPS_UNROLL
-      for (int i = 0; i < N / 8; ++i)
-        Pack<T, 1>::of(values + i)
-            .store_if(share.offsets[i] >= 0, data + uint32_t(share.offsets[i]));
+    const auto as = [&]<typename T>(T) {
+      return from_registers<T, 1>([&](T* array, auto visit) {
+        array = device::keep(array + origin);
+        JAX_OPS_UNROLL
+        for (int i = 0; i < N / 8; ++i)
+          visit(i, share.offsets[i] >= 0, array + uint32_t(share.offsets[i]));
+      });
     };
-    if (!JAX_OPS_LIKELY(task.activation.kind == Activation::kNone)) {
-      if (task.preactivation) put(static_cast<float*>(task.preactivation));
-      activate<N / 8>(task.activation, values);
-    }
     void* data = task.results.data;
-    if (JAX_OPS_LIKELY(task.type == Type::kF32)) return put(static_cast<float*>(data));
-    task.type == Type::kF16 ? put(static_cast<f16*>(data)) : put(static_cast<bf16*>(data));
+    if (JAX_OPS_LIKELY(task.type == Type::kF32))
+      return finish<N / 8>(task.epilogue, values, as(float{}), data, task.preactivation);
+    task.type == Type::kF16 ? as(f16{})(data, values) : as(bf16{})(data, values);  // a dweight
   }
 
   JAX_OPS_DEVICE void operator()() const {
@@ -185,13 +192,13 @@ struct Kernel {
     int panels = start(0);
     // This costs nothing while the first copies travel.
     const Share share = share_of(task, instance, group, first_row, rows, first_column);
-    float sums[1][N / 2] = {}, column_sum = 0;
+    float sums[1][N / 2] = {}, totals[N / 16] = {};
     JAX_OPS_ROLLED
     for (int done = 0;; panels = start(done)) {
       // The columns are rounded while the rows travel.
       device::cp_async_wait(1);
       device::sync_block();
-      column_sum += round_share(column_panels, panels);
+      round_panels(column_panels, panels, totals);
       device::cp_async_wait(0);
       device::sync_block();
       multiply(row_panels, column_panels, panels, sums);
@@ -205,14 +212,17 @@ struct Kernel {
                   me / kWarp % 4 * 16 + lane / 4;
     JAX_OPS_UNROLL
     for (int i = 0; i < N / 2; ++i) mine[(i / 4 * 8 + i % 2) * kPitch + i / 2 % 2 * 8] = sums[0][i];
-    column_sums[me] = column_sum;
+    JAX_OPS_UNROLL
+    for (int i = 0; i < N / 16; ++i)
+      column_sums[(16 * i + me / 8 % 16) * kSumsPitch + me / kWarpgroupThreads * 8 + me % 8] =
+          totals[i];
     device::sync_block();
     store(task, share, staged, origin_of(task.results, instance, group));
-    if (!sums_columns || int(me) >= columns) return;
-    JAX_OPS_UNROLL
-    for (int i = 1; i < kSharers; ++i) column_sum += column_sums[i * N + me];
-    reduce::store_sum(task.column_sums, 0, groups_before * task.outs + first_column + me,
-                      column_sum);
+    if (JAX_OPS_LIKELY(!sums_columns || int(me) >= columns)) return;
+    float total = 0;
+    JAX_OPS_UNROLL_BY_4
+    for (int i = 0; i < kWarp; ++i) total += column_sums[me * kSumsPitch + i];
+    reduce::store_sum(task.column_sums, 0, groups_before * task.outs + first_column + me, total);
   }
 };
 

@@ -9,7 +9,7 @@ void Family::launch(device::Stream stream, const Plan& plan, const Arguments& ar
   fprop.rows.data = const_cast<void*>(p.weight.data), fprop.columns.data = p.x.data,
   fprop.results.data = p.y.data;
   if (plan.pass == Pass::kBackward) std::swap(fprop.columns.data, fprop.results.data);
-  fprop.bias = p.bias, fprop.activation = p.activation, fprop.preactivation = p.preactivation;
+  fprop.epilogue = p.epilogue, fprop.preactivation = p.preactivation;
   wgrad.rows.data = c.x.data, wgrad.columns.data = c.dy.data;
   wgrad.results.data = c.sums.of[0].data, wgrad.column_sums = c.sums.of[1];
   visit_index<kWidths>(plan.shape, [&]<typename Index>(Index) {

@@ -147,8 +147,7 @@ std::optional<int64_t> share_out(std::vector<Task>& tasks, int64_t groups, int c
 void plan_grid(Plan& plan, const Windows& w, int shared_bytes) {
   const int columns = (plan.shape + 1) * kColumnStep;
   const int panel = (kTileRows + columns) * device::kPanelLineBytes;
-  plan.grid.shared_bytes =
-      (kMaxWarpgroups * columns * (kTileRows + 4) + kBlockThreads) * sizeof(float);
+  plan.grid.shared_bytes = columns * (kMaxWarpgroups * kPitch + kSumsPitch) * sizeof(float);
   for (Task& task : plan.tasks) {
     task.blocks = blocks_of(task, w.instances * w.groups, task.tile_rows, columns);
     task.panels = balanced(ceil_div(task.rows.terms.count, kPanelTerms), shared_bytes / panel);

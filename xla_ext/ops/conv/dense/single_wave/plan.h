@@ -24,6 +24,9 @@ struct Matrix {
 
 inline constexpr int kBlockThreads = kMaxWarpgroups * kWarpgroupThreads, kColumnStep = 16,
                      kWidths = 4;
+// In the end, shared memory has a line for each warpgroup's sums of a column, and then one for the
+// threads' shares of that column's own total.
+inline constexpr int kPitch = kTileRows + 4, kSumsPitch = kWarp + 1;
 inline constexpr int kPanelTerms = device::kPanelLineBytes / sizeof(float);
 
 // Each result is a line of `rows` times a line of `columns`, and the results' terms are the
@@ -33,8 +36,7 @@ struct Task {
   SmallDivider column_tiles, row_tiles, groups;
   Matrix rows, columns, results;
   Type type;  // of the results
-  Operand bias;
-  Activation activation;
+  Epilogue epilogue;
   void* preactivation;
   reduce::Sums column_sums;
 };

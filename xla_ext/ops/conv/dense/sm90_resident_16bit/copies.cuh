@@ -1,11 +1,11 @@
-// The copy engine brings the slim kernel's spans from memory, and takes its results back.
+// TMA brings the spans from memory, and takes the results back.
 #pragma once
 
 #include "ops/conv/dense/sm90_resident_16bit/tile.cuh"
 
 namespace jax_ops::dense::sm90_resident_16bit {
 
-// Calls copy(box, vector, line, plane, volume). Each thread of the warpgroup takes a few runs.
+// Calls copy(box, vector, line, plane, volume). Each thread of the team takes a few runs.
 template <typename Copy>
 JAX_OPS_DEVICE void each_box(const Plan& plan, const Spans& spans, const Record& tile, int buffer,
                              Team team, Copy copy) {

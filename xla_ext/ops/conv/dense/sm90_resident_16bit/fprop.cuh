@@ -1,10 +1,9 @@
-// The slim kernel's warpgroups that make y or dx.
+// The warpgroups that make y or dx.
 #pragma once
 
 #include <utility>
 
 #include "ops/conv/dense/sm90_resident_16bit/tile.cuh"
-#include "ops/conv/epilogue.cuh"
 
 namespace jax_ops::dense::sm90_resident_16bit {
 
@@ -58,8 +57,8 @@ struct FpropWarpgroup {
   int spans_offset = held(p.result.offset), spans_bytes = held(p.result.bytes);
   int weights_offset = held(p.weights_offset), places_offset = held(p.places_offset);
   int warpgroups = held(p.warpgroups), jobs = held(p.jobs), row_tiles = held(p.row_tiles.divisor());
-  int has_group_biases = held(p.bias.data && plan.groups > 1),
-      is_activated = held(p.activation.kind != Activation::kNone);
+  int has_group_biases = held(p.epilogue.bias.data && plan.groups > 1),
+      is_bare = held(p.epilogue.is_bare());
   int has_lines = held(p.result.unit), swizzle = held(p.result.swizzled * kOctet),
       outs = held(p.outs);
   Pack<float, 4> biases[N / 16] = {};
@@ -155,12 +154,16 @@ struct FpropWarpgroup {
         JAX_OPS_UNROLL
         for (int i = 0; i < N / 2; ++i) sums[0][i] = biases[i / 8][i / 4 % 2 * 2 + i % 2];
         multiply(sums, rows, weights, first, end);
-        if (!JAX_OPS_LIKELY(!is_activated)) {
+        const auto store = [&](void* own, const float*) {
+          put<kMatrices>(sums, static_cast<uint16_t*>(own), places);
+        };
+        if (JAX_OPS_LIKELY(is_bare)) {
+          store(to, sums[0]);
+        } else {
           // Two buffers on, and `spans_bytes` counts half as many elements.
-          if (p.preactivation) put<kMatrices>(sums, to + spans_bytes, places);
-          activate<N / 2>(p.activation, sums[0]);
+          finish<N / 2>(p.epilogue, sums[0], store, to,
+                        p.preactivation ? to + spans_bytes : nullptr);
         }
-        put<kMatrices>(sums, to, places);
         if (++group == plan.groups) break;
         rows += p.steps_of_tap * slots * kStepBytes, weights += p.group_bytes, to += N * pitch;
       }

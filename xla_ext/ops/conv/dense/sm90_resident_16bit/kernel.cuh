@@ -9,10 +9,10 @@
 
 namespace jax_ops::dense::sm90_resident_16bit {
 
-// A block passes one barrier for each tile. After that of tile t, some warps fetch t + depth, turn
-// t + 1 or store t - 1, and the warpgroups multiply t. A warp issues an instruction only every ten
-// cycles or so, which is why each has one role for one array, and tables spare it what arithmetic
-// they can.
+// A block passes one barrier for each tile. After that of tile t, some warps fetch t + depth,
+// transpose t + 1 or store t - 1, and the warpgroups multiply t. A warp issues an instruction only
+// every ten cycles or so, which is why each has one role for one array, and tables spare it what
+// arithmetic they can.
 template <typename T>
 struct Kernel {
   static constexpr bool kNeedsHopper = true;
@@ -45,16 +45,15 @@ struct Kernel {
   template <bool kBoxes>
   JAX_OPS_DEVICE void fetch(int which, int warp, int count) const {
     const Input& input = plan.inputs[which];
-    const Team warpgroup = team_of(input.copiers, warp);
+    const Team team = team_of(input.copiers, warp);
     JAX_OPS_ROLLED
     for (int turn = 0, buffer = 0; turn <= count + plan.depth; ++turn) {
       if (turn >= plan.depth) sync();
       if (turn >= count) continue;
       const Record& tile = Record::of(plan, turn);
       device::Mbarrier& own = mbarrier(which, buffer);
-      if constexpr (kBoxes)
-        fetch_boxes(plan, input, input_maps[which], tile, buffer, own, warpgroup);
-      if constexpr (!kBoxes) fetch_lines(input, tile.inputs[which].origin, buffer, own, warpgroup);
+      if constexpr (kBoxes) fetch_boxes(plan, input, input_maps[which], tile, buffer, own, team);
+      if constexpr (!kBoxes) fetch_lines(input, tile.inputs[which].origin, buffer, own, team);
       own.arrive();
       if (++buffer == plan.depth) buffer = 0;
     }
@@ -64,7 +63,7 @@ struct Kernel {
   template <bool kBoxes>
   JAX_OPS_DEVICE void store(int warp, int count) const {
     const FpropPlan& p = plan.fprop;
-    const Team warpgroup = team_of(p.result.copiers, warp);
+    const Team team = team_of(p.result.copiers, warp);
     JAX_OPS_ROLLED
     for (int turn = -1; turn <= count; ++turn) {
       if (turn >= 0) sync();
@@ -72,10 +71,9 @@ struct Kernel {
       for (int i = 0; turn > 0 && i < p.results; ++i) {
         const Record& tile = Record::of(plan, turn - 1);
         const int buffer = 2 * i + (~turn & 1);
-        if constexpr (kBoxes) store_boxes(plan, p.result, result_maps[i], tile, buffer, warpgroup);
+        if constexpr (kBoxes) store_boxes(plan, p.result, result_maps[i], tile, buffer, team);
         if constexpr (!kBoxes)
-          store_lines(p.result, tile, buffer, i ? p.preactivation : p.result.signal.data,
-                      warpgroup);
+          store_lines(p.result, tile, buffer, i ? p.preactivation : p.result.signal.data, team);
       }
       if (warp == kProducerWarps - 1) write_records(turn, count);
       device::await_stores();
@@ -97,7 +95,7 @@ struct Kernel {
     sync();
   }
 
-  // The crews follow each other: each input's fetchers and transposers, and then those that store.
+  // The crews follow each other: each input's copiers and transposers, and then those that store.
   JAX_OPS_DEVICE void move(int warp, int count) const {
     const Spans& result = plan.fprop.result;
     if (warp >= result.copiers.first)

@@ -42,9 +42,8 @@ void Family::launch(device::Stream stream, const Plan& chosen, const Arguments& 
   use_array(plan.fprop.result, p, forward ? p.y : p.x);
   if (plan.has_wgrad) use_array(plan.inputs[1], c, c.x);
   if (!c.sums.of[1].data) plan.wgrad.summed_strips = 0;
-  plan.fprop.weight = p.weight, plan.fprop.bias = p.bias,
+  plan.fprop.weight = p.weight, plan.fprop.epilogue = p.epilogue;
   plan.fprop.preactivation = p.preactivation;
-  if (forward) plan.fprop.activation = p.activation;
   arguments.split_k(stream, plan.splits, [&](const reduce::SumPair& sums) {
     plan.wgrad.sums = sums;
     plan.type == Type::kF16 ? launch_as<f16>(stream, plan) : launch_as<bf16>(stream, plan);

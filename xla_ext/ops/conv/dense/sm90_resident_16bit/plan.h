@@ -1,6 +1,6 @@
-// Hopper's kernel for a *slim* layer: a 16-bit one with few channels in a group. Such a layer is
-// bound by memory, so a block keeps its weights, reads each tile of x and dy once whatever its
-// alignment, and makes from it the product, or the product and the parameters' gradients.
+// Hopper's kernel for a 16-bit layer with few channels in a group. Such a layer is bound by memory,
+// so a block keeps its weights, reads each tile of x and dy once whatever its alignment, and makes
+// from it y, or dx and the parameters' gradients.
 #pragma once
 
 #include "ops/conv/dense/common/plan.h"
@@ -89,7 +89,7 @@ struct Input : Spans {
 // for each column and one to spare, in the order of the groups and then of the steps.
 struct FpropPlan {
   Spans result;
-  Activation activation;
+  Epilogue epilogue;
   void* preactivation;
   int results;  // 2 with `preactivation`
   int warpgroups, outs, steps_of_tap, jobs;
@@ -101,7 +101,7 @@ struct FpropPlan {
   uint8_t tap_steps[kMaxTaps];          // where each tap's begin
   int columns, channels, phases, taps;
   bool has_matrices;
-  Operand weight, bias;
+  Operand weight;
   int group_stride, out_stride, channel_stride;  // in the weights
   SmallDivider inner, outer;  // pairs of channels and columns, in their order there
 };
@@ -127,7 +127,7 @@ struct WgradPlan {
 };
 
 // A block has `groups` groups of one instance, and takes every `splits`-th of the `items`, which
-// are tiles of `windows`. The product reads the first input. The wgrad reads dy from it, and x from
+// are tiles of `windows`. The fprop reads the first input. The wgrad reads dy from it, and x from
 // the second.
 //
 // In each of these structs, what every tile needs comes first, so that it takes few cache lines.

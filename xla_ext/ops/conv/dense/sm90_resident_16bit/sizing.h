@@ -1,4 +1,4 @@
-// How the slim kernel cuts a signal into tiles, and lays a tile out in shared memory.
+// How a signal is cut into tiles, and a tile laid out in shared memory.
 #pragma once
 
 #include "ops/conv/dense/common/sizing.h"

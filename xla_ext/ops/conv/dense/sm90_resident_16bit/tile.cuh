@@ -1,11 +1,11 @@
-// Where the slim kernel's tiles lie, in memory and in shared memory.
+// Where the tiles lie, in memory and in shared memory.
 #pragma once
 
 #include "device/block.cuh"
 #include "device/boxes.cuh"
-#include "device/pack.cuh"
 #include "device/span.cuh"
 #include "ops/conv/dense/sm90_resident_16bit/plan.h"
+#include "ops/conv/epilogue.cuh"
 
 namespace jax_ops::dense::sm90_resident_16bit {
 

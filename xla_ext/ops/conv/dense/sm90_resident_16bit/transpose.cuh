@@ -1,5 +1,4 @@
-// The slim kernel's warps that turn a tile's spans into strips. Padding, and channels past the
-// last, become zeros.
+// The warps that transpose spans into strips. Padding, and channels past the last, become zeros.
 #pragma once
 
 #include "ops/conv/dense/sm90_resident_16bit/tile.cuh"

@@ -1,5 +1,4 @@
-// The slim kernel's weights and biases as it keeps them, with zeros for channels and outs past the
-// last.
+// The weights and biases as a block keeps them, with zeros for channels and outs past the last.
 #pragma once
 
 #include "ops/conv/dense/sm90_resident_16bit/tile.cuh"
@@ -51,7 +50,7 @@ JAX_OPS_DEVICE void stage_parameters(const Plan& plan, Team team) {
   // Of every sixteen, the four biases of a lane's sums are adjacent.
   const int out = (team.lane & ~14) | (team.lane & 2) << 2 | (team.lane & 12) >> 1;
   const float bias = out < plan.groups * p.outs
-                         ? load_bias<float>(p.bias, block.instance, first_group * p.outs + out)
+                         ? load_bias<float>(p.epilogue, block.instance, first_group * p.outs + out)
                          : 0;
   const int64_t origin =
       block.instance * p.weight.instance_stride + int64_t{first_group} * p.group_stride;

@@ -1,4 +1,4 @@
-// The slim kernel's warpgroups that sum the parameters' gradients.
+// The warpgroups that sum the parameters' gradients.
 #pragma once
 
 #include "ops/conv/dense/sm90_resident_16bit/tile.cuh"

@@ -1,8 +1,7 @@
-// The relay kernel's warpgroups that multiply tiles by the weights.
+// The warpgroups that multiply tiles by the weights.
 #pragma once
 
 #include "ops/conv/dense/sm90_resident_tf32/tile.cuh"
-#include "ops/conv/epilogue.cuh"
 
 namespace jax_ops::dense::sm90_resident_tf32 {
 
@@ -45,7 +44,7 @@ struct FpropWarpgroup {
     for (int left = plan.stages, tap = 0; left > 0; --left, ring.leave_empty()) {
       ring.await_full();
       if (left == 1 && plan.warpgroups > 1) baton((warpgroup + 1) % kConsumers).arrive();
-      const float* stage = ring.stage();
+      const float* stage = ring.data();
       JAX_OPS_ROLLED
       for (const int end = tap + plan.stage_taps; tap < end; ++tap, weights += plan.unit_bytes) {
         const float* unit =
@@ -97,7 +96,7 @@ struct FpropWarpgroup {
         p.y.offset(block.instance, tile.row, block.group * p.outs + first_out, tile.window) +
         first * stride + element;
     const float* from = staged() + first * kStagedPitch + element;
-    if (p.activation.kind == Activation::kNone) {
+    if (p.epilogue.is_bare()) {
       float* to = static_cast<float*>(p.y.data) + offset;
       JAX_OPS_ROLLED
       for (int line = first; line < lines; line += 4 * kStep) {
@@ -114,12 +113,10 @@ struct FpropWarpgroup {
     JAX_OPS_ROLLED
     for (int line = first; line < lines; line += kStep) {
       const auto pack = Pack<float, V>::load_shared(from);
-      if (p.preactivation) pack.store(static_cast<float*>(p.preactivation) + offset);
       float values[V];
       JAX_OPS_UNROLL
       for (int i = 0; i < V; ++i) values[i] = pack[i];
-      activate<V>(p.activation, values);
-      Pack<float, V>::of(values).store(static_cast<float*>(p.y.data) + offset);
+      finish<V>(p.epilogue, values, pack_at<float, V>(offset), p.y.data, p.preactivation);
       from += kStep * kStagedPitch, offset += kStep * stride;
     }
   }

@@ -7,7 +7,7 @@
 
 namespace jax_ops::dense::sm90_resident_tf32 {
 
-// The wgrad's warpgroups come first, then the product's, and then one whose first thread fetches.
+// The wgrad's warpgroups come first, then the fprop's, and then one whose first thread fetches.
 template <int N, bool kLast>
 struct Kernel {
   static constexpr bool kNeedsHopper = true;
@@ -46,7 +46,7 @@ struct Kernel {
           ring.full().expect(plan.lines * plan.pitch * sizeof(float));
           locate_box<kLast>(
               plan, block, p.x, tile.row, channel, tile.position(p, tap),
-              [&](auto... corner) { ring.full().tma_load(ring.stage(), x_map, corner...); });
+              [&](auto... corner) { ring.full().tma_load(ring.data(), x_map, corner...); });
         }
       }
     }

@@ -63,10 +63,11 @@ bool plan_memory(Plan& plan, int shared_bytes) {
   const int64_t room = (shared_bytes - kRingMbarrierBytes - bytes) / plan.stage_bytes;
   if (room < 2) return false;
   const int ahead = ceil_div(kWeightsAhead, plan.stage_taps * plan.height * plan.columns);
-  plan.depth = SmallDivider(least<int64_t>(room, least(1 + ahead, kMaxDepth)));
+  plan.depth = least<int64_t>(room, least(1 + ahead, kMaxDepth)),
+  plan.lap = SmallDivider(plan.depth);
   // These lines are hardly longer than the weights, so they end before the stages.
   plan.sums_pitch = odd_pitch(plan.columns * p.taps, kQuad);
-  plan.mbarriers_offset = bytes + plan.depth.divisor() * plan.stage_bytes;
+  plan.mbarriers_offset = bytes + plan.depth * plan.stage_bytes;
   plan.grid.shared_bytes = plan.mbarriers_offset + kRingMbarrierBytes;
   return true;
 }

@@ -30,7 +30,8 @@ struct Plan {
   SmallDivider column_tiles, groups, instances, window_tiles, taps;
   int height, chunks, stage_taps, stages;  // of a tile
   int pitch, lines, stage_bytes;           // the pitch counts elements
-  SmallDivider depth;
+  int depth;
+  SmallDivider lap;  // by the depth
   // In its stage, a tap's first window is element (first_offset + tap * tap_offset) & offset_mask.
   int first_offset, tap_offset, offset_mask;
   bool whole_vectors;  // in the result's lines
@@ -45,7 +46,6 @@ struct Plan {
   } units[kMaxUnits + kWgradConsumers];  // those past the last are in stage `stages`
   int bias_tap;                          // the one that meets every position of dy
   reduce::SumPair sums;
-  float cycles;  // an estimate
 };
 
 struct Rates;

@@ -1,10 +1,9 @@
-// Where the relay kernel's tiles lie, and how its warpgroups read the stages.
+// Where the tiles lie, and how the warpgroups read the stages.
 #pragma once
 
-#include "device/block.cuh"
-#include "device/boxes.cuh"
-#include "device/pack.cuh"
+#include "ops/conv/dense/common/ring.cuh"
 #include "ops/conv/dense/sm90_resident_tf32/plan.h"
+#include "ops/conv/epilogue.cuh"
 
 namespace jax_ops::dense::sm90_resident_tf32 {
 
@@ -48,20 +47,13 @@ JAX_OPS_DEVICE void locate_box(const Plan& plan, const Block& block, const Signa
        (signal.instance_stride ? block.instance * int(plan.fprop.batch) : 0) + row);
 }
 
-// A thread's way round the ring of stages.
-class Ring {
- public:
-  // The full and the empty mbarriers of each stage come first.
+struct Ring : BasicRing<Plan, kMaxDepth> {
   static constexpr int kBatons = 2 * kMaxDepth, kInput = kBatons + kConsumers;
 
-  JAX_OPS_DEVICE Ring(const Plan& plan, int turn) : plan_(plan) {
-    const auto [laps, stage] = plan.depth.divide(turn * plan.stages);
-    stage_ = stage, parity_ = laps & 1;
-  }
-
-  static JAX_OPS_DEVICE device::Mbarrier& mbarrier(const Plan& plan, int index) {
-    return shared_at<device::Mbarrier>(plan.mbarriers_offset)[index];
-  }
+  // Begins at a tile's first stage.
+  JAX_OPS_DEVICE Ring(const Plan& plan, int turn)
+      : BasicRing(plan, plan.lap.divide(turn * plan.stages).remainder,
+                  plan.lap.quotient(turn * plan.stages)) {}
 
   static JAX_OPS_DEVICE void prepare(const Plan& plan, int index) {
     const int readers = kWarpgroupThreads * (1 + plan.has_wgrad * kWgradConsumers);
@@ -72,24 +64,9 @@ class Ring {
                                                       : kWarpgroupThreads);
   }
 
-  JAX_OPS_DEVICE float* stage() const {
-    return shared_at<float>(plan_.stages_offset + stage_ * plan_.stage_bytes);
+  JAX_OPS_DEVICE float* data() const {
+    return shared_at<float>(plan.stages_offset + stage * plan.stage_bytes);
   }
-
-  JAX_OPS_DEVICE device::Mbarrier& full() const { return mbarrier(plan_, stage_); }
-  JAX_OPS_DEVICE void await_full() const { full().await(parity_); }
-  JAX_OPS_DEVICE void await_empty() const { empty().await(parity_ ^ 1); }
-  JAX_OPS_DEVICE void leave_empty() { empty().arrive(), advance(); }
-
-  JAX_OPS_DEVICE void advance() {
-    if (++stage_ == plan_.depth.divisor()) stage_ = 0, parity_ ^= 1;
-  }
-
- private:
-  JAX_OPS_DEVICE device::Mbarrier& empty() const { return mbarrier(plan_, kMaxDepth + stage_); }
-
-  const Plan& plan_;
-  int stage_, parity_;
 };
 
 // Reads a warp's sixteen rows of a unit, whose terms lie along the stage's lines or across them.

@@ -1,5 +1,4 @@
-// The relay kernel's weights and biases as it keeps them, with zeros for channels and outs past the
-// last.
+// The weights and biases as a block keeps them, with zeros for channels and outs past the last.
 #pragma once
 
 #include "ops/conv/dense/sm90_resident_tf32/tile.cuh"
@@ -64,7 +63,7 @@ JAX_OPS_DEVICE void stage_parameters(const Plan& plan, const Block& block) {
                      block.instance * p.weight.instance_stride + block.group * p.at.group +
                      line * kLine);
   const float bias = me < N && out < p.outs
-                         ? load_bias<float>(p.bias, block.instance, block.group * p.outs + out)
+                         ? load_bias<float>(p.epilogue, block.instance, block.group * p.outs + out)
                          : 0;
   p.at.out < p.at.channel ? stage_weights<N, Reader, true>(plan, block)
                           : stage_weights<N, Reader, false>(plan, block);

@@ -1,4 +1,4 @@
-// The relay kernel's warpgroups that sum the parameters' gradients.
+// The warpgroups that sum the parameters' gradients.
 #pragma once
 
 #include "ops/conv/dense/sm90_resident_tf32/tile.cuh"
@@ -120,7 +120,7 @@ struct WgradWarpgroup {
           if (unit >= end) break;
           if (unit < first) continue;
           ring.await_full();
-          multiply(job, ring.stage() + plan.units[unit].offset,
+          multiply(job, ring.data() + plan.units[unit].offset,
                    plan.sums.of[1].data && plan.units[unit].tap == plan.bias_tap);
           pass_on_to(unit + kWgradConsumers);
         }
@@ -128,7 +128,7 @@ struct WgradWarpgroup {
     }
   }
 
-  // The product has the taps in reverse.
+  // The dgrad has the taps in reverse.
   JAX_OPS_DEVICE void stage_gradients() const {
     const Fprop& p = plan.fprop;
     float* staged = shared_at<float>(0);

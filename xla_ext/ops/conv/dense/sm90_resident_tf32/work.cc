@@ -15,8 +15,7 @@ Work Family::work(const Problem&, const Plan& plan, const Rates& k) {
       both * (k.wgrad_tile + units * (k.wgrad_unit + k.wgrad_column * plan.columns)) +
       plan.stages * stage +
       (plan.whole_vectors ? k.vector_out : k.scalar_out) * least<int64_t>(plan.columns, p.outs);
-  const double waiting =
-      plan.stages * (k.wait + k.waited_byte * plan.stage_bytes) / plan.depth.divisor();
+  const double waiting = plan.stages * (k.wait + k.waited_byte * plan.stage_bytes) / plan.depth;
   const double elements = 1.0 * p.instances * p.groups * p.batch *
                           (p.x.length * p.channels + (1 + both) * p.count * p.outs);
   return {

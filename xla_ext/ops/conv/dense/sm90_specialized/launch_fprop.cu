@@ -7,8 +7,8 @@ void FpropFamily::launch(device::Stream stream, const Plan& chosen, const Argume
   Plan plan = chosen;
   plan.x.data = p.x.data, plan.weights.source = p.weight;
   plan.stores.y = p.y.data, plan.stores.preactivation = p.preactivation;
-  plan.stores.bias = p.bias, plan.stores.activation = p.activation;
-  if (p.activation.kind != Activation::kNone) plan.stores.adjacent = 0;
+  plan.stores.epilogue = p.epilogue;
+  if (!p.epilogue.is_bare()) plan.stores.adjacent = 0;
   char* packed = static_cast<char*>(arguments.workspace);
   visit_flag(p.element_bytes == 2, [&]<typename IsHalf>(IsHalf) {
     constexpr int kBytes = IsHalf::value ? 2 : 4, kThreads = PackWeights<kBytes>::kThreads;

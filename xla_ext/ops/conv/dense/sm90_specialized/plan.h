@@ -10,7 +10,7 @@ struct TileShape {
   int columns, tiles;
 
   constexpr int sums() const { return columns * tiles / 2; }  // of a thread
-  // Its consumers take registers from as many consumers of producers.
+  // Its consumers take registers from as many producers.
   constexpr bool is_wide() const { return sums() > 64; }
   // Warpgroups of both kinds on a multiprocessor.
   constexpr int resident() const { return sums() <= 32 ? 6 : 4; }
@@ -55,11 +55,9 @@ struct BasePlan {
   int shape, consumers, depth, mbarriers_offset;
   int taps, all_taps, dilation, pad, windows, outs;
   Type type;
-  bool copies,
-      gathers;  // whether anything is loaded asynchronously, and anything through registers
+  bool copies, gathers;  // whether any load is asynchronous, and any goes through registers
   SlotPlan x;
   SmallDivider cluster, column_tiles, tap_tiles, groups;
-  float cycles;  // an estimate
 
   int rows() const { return consumers * kTileShapes[shape].tiles * kTileRows; }
 };
@@ -76,7 +74,7 @@ JAX_OPS_INLINE constexpr int adjacent_outs(int element_bytes, int columns) {
   return element_bytes == 2 && columns % 32 == 0 ? 8 : 4;
 }
 
-// What the weights of a product look like in a stage: a vector for each column of each term, with
+// What the weights of an fprop look like in a stage: a vector for each column of each term, with
 // strips within taps, and zeros to fill the last step.
 struct WeightPlan {
   Operand source;
@@ -95,8 +93,7 @@ struct StorePlan {
   int bytes, lane_bits, pitch, adjacent;
   bool channels_last;
   bool has_even_lines;  // each window has one result for each out, at its own position
-  Operand bias;
-  Activation activation;
+  Epilogue epilogue;
 
   // Where the tensor cores have a column.
   JAX_OPS_INLINE int place_of(int column) const {

@@ -1,22 +1,16 @@
-// How producers and consumers hand the stages of a ring to each other.
+// The warps' roles, and the consumers' mainloop.
 #pragma once
 
-#include "device/boxes.cuh"
+#include "ops/conv/dense/common/ring.cuh"
 #include "ops/conv/dense/sm90_specialized/plan.h"
 
 namespace jax_ops::dense::sm90_specialized {
 
-// One warp's way round the ring. Each stage has mbarriers for when it is full and for when it is
-// empty. Every thread arrives for itself: compute-sanitizer cannot follow a lane that speaks for
-// its warp.
-class Ring {
+class Ring : public BasicRing<BasePlan, kMaxDepth> {
  public:
-  JAX_OPS_DEVICE explicit Ring(const BasePlan& plan)
-      : warp(device::from_lane(device::thread_index() / kWarp, 0)),
-        lane(device::thread_index() % kWarp),
-        plan_(plan) {}
+  JAX_OPS_DEVICE explicit Ring(const BasePlan& plan) : BasicRing(plan) {}
 
-  JAX_OPS_DEVICE int consumer_warps() const { return 4 * plan_.consumers; }
+  JAX_OPS_DEVICE int consumer_warps() const { return 4 * plan.consumers; }
   JAX_OPS_DEVICE int producer_warps() const {
     return device::thread_count() / kWarp - consumer_warps();
   }
@@ -27,8 +21,8 @@ class Ring {
   template <bool kWide, bool kRejoins, typename Load, typename Multiply>
   JAX_OPS_DEVICE void divide(Load load, Multiply multiply) const {
     if (device::thread_index() <= 2 * kMaxDepth)
-      mbarrier(device::thread_index())
-          .prepare(kWarp * (lane < kMaxDepth ? producer_warps() * (plan_.copies + plan_.gathers)
+      mbarrier(plan, device::thread_index())
+          .prepare(kWarp * (lane < kMaxDepth ? producer_warps() * (plan.copies + plan.gathers)
                                              : consumer_warps()));
     device::sync_block();
     if (warp >= consumer_warps()) {
@@ -42,39 +36,20 @@ class Ring {
     }
   }
 
-  JAX_OPS_DEVICE device::Mbarrier& full() const { return mbarrier(stage); }
-
-  JAX_OPS_DEVICE void await_empty() const { mbarrier(kMaxDepth + stage).await(parity_ ^ 1); }
-  JAX_OPS_DEVICE void await_full() const { full().await(parity_); }
-  JAX_OPS_DEVICE void leave_empty() { mbarrier(kMaxDepth + stage).arrive(), advance(); }
-
   JAX_OPS_DEVICE void leave_full() {
-    if (plan_.copies) full().arrive_after_copies();
-    if (plan_.gathers) full().arrive();
+    if (plan.copies) full().arrive_after_copies();
+    if (plan.gathers) full().arrive();
     advance();
   }
 
   // A barrier for the consumers alone, which can be used once.
   JAX_OPS_DEVICE void sync_consumers() const {
-    mbarrier(2 * kMaxDepth).arrive();
-    mbarrier(2 * kMaxDepth).await(0);
+    mbarrier(plan, 2 * kMaxDepth).arrive();
+    mbarrier(plan, 2 * kMaxDepth).await(0);
   }
 
-  const int warp, lane;
-  int stage = 0;
-
- private:
-  JAX_OPS_DEVICE device::Mbarrier& mbarrier(int index) const {
-    return reinterpret_cast<device::Mbarrier*>(device::shared<char>() +
-                                               plan_.mbarriers_offset)[index];
-  }
-
-  JAX_OPS_DEVICE void advance() {
-    if (++stage == plan_.depth) stage = 0, parity_ ^= 1;
-  }
-
-  const BasePlan& plan_;
-  int parity_ = 0;
+  const int warp = device::from_lane(device::thread_index() / kWarp, 0),
+            lane = device::thread_index() % kWarp;
 };
 
 // The two 16-bit types share their kernels, which differ in a few instructions.

@@ -1,4 +1,4 @@
-// What the plans of the two ring kernels share.
+// What the plans of fprop and wgrad share.
 #pragma once
 
 #include "ops/conv/dense/common/sizing.h"
@@ -8,7 +8,7 @@ namespace jax_ops::dense::sm90_specialized {
 
 inline constexpr int kRingMbarrierBytes = (2 * kMaxDepth + 1) * sizeof(uint64_t);
 
-// How many consumers of each kind a block has, and how many blocks a multiprocessor.
+// How many warpgroups of each kind a block has, and how many blocks a multiprocessor.
 struct Crew {
   int consumers, producers, blocks;
 
@@ -24,7 +24,7 @@ struct Crew {
 inline constexpr Crew kCrews[] = {{1, 1, 2}, {1, 1, 3}, {1, 2, 1}, {1, 2, 2}, {1, 3, 1}, {2, 1, 2},
                                   {2, 2, 1}, {2, 4, 1}, {3, 1, 1}, {3, 3, 1}, {4, 2, 1}};
 
-// An H100's multiprocessors come in instances, which clusters of over two blocks do not divide.
+// An H100's multiprocessors come in groups, which clusters of over two blocks do not divide.
 inline constexpr int kClustered = 120;
 
 inline int64_t clusters_at_once(int cluster, int blocks) {
@@ -34,7 +34,7 @@ inline int64_t clusters_at_once(int cluster, int blocks) {
          blocks / cluster;
 }
 
-// Within a instance, these kernels count elements, positions and lines in 32 bits.
+// Within an instance, these kernels count elements, positions and lines in 32 bits.
 inline bool suits(const Windows& w, const Signal& other) {
   const double reach = 1.0 * w.taps * w.dilation, rows = w.batch + 1;
   const double farthest =

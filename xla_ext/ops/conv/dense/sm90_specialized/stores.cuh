@@ -45,7 +45,7 @@ class WarpStores {
   using Biases = std::array<uint32_t, kRounds>;
 
   JAX_OPS_DEVICE Biases fetch_biases(int instance, int group, int first, bool wanted) const {
-    const Operand& bias = out_.bias;
+    const Operand& bias = out_.epilogue.bias;
     Biases own{};
     JAX_OPS_UNROLL
     for (int i = 0; i < kRounds; ++i) {
@@ -70,9 +70,9 @@ class WarpStores {
                                         : 0,
                           column.exists ? column.phase : kNowhere};
       biases()[out_.place_of(index)] =
-          out_.bias.type == Type::kF16
+          out_.epilogue.bias.type == Type::kF16
               ? device::widen_f16(own[i])
-              : device::as_float(own[i] << (out_.bias.type == Type::kF32 ? 0 : 16));
+              : device::as_float(own[i] << (out_.epilogue.bias.type == Type::kF32 ? 0 : 16));
     }
     device::sync_warp();
   }
@@ -99,10 +99,10 @@ class WarpStores {
       JAX_OPS_ROLLED
       for (int first = 0; first < columns; first += kColumns) {
         device::sync_warp();
-        if (JAX_OPS_LIKELY(out_.activation.kind == Activation::kNone || !is_last)) {
+        if (JAX_OPS_LIKELY(out_.epilogue.is_bare() || !is_last)) {
           out_.channels_last ? stage<true>(sums, first) : stage<false>(sums, first);
         } else {
-          stage_activated(sums, first);
+          stage_finished(sums, first);
         }
         device::sync_warp();
         const int count = least(columns - first, kColumns);
@@ -192,8 +192,8 @@ class WarpStores {
         });
   }
 
-  // A square at a time, so that there is one copy of the activations' code.
-  JAX_OPS_DEVICE void stage_activated(const Sums& sums, int first) const {
+  // A square at a time, so that there is one copy of the epilogue's code.
+  JAX_OPS_DEVICE void stage_finished(const Sums& sums, int first) const {
     JAX_OPS_ROLLED
     for (int own = 0; own < least(kColumns, N - first) / 16 * kTiles; ++own) {
       float square[8];
@@ -201,10 +201,12 @@ class WarpStores {
         JAX_OPS_UNROLL
         for (int j = 0; j < 8; ++j) square[j] = sums[i.value % kTiles][i.value / kTiles * 8 + j];
       });
-      activate<8>(out_.activation, square);
-      const int lane = device::keep(lane_), tile = own % kTiles, column = own / kTiles * 16;
-      out_.channels_last ? stage_square<true>(square, lane, tile, column)
-                         : stage_square<false>(square, lane, tile, column);
+      const auto stage_it = [&](void*, const float* values) {
+        const int lane = device::keep(lane_), tile = own % kTiles, column = own / kTiles * 16;
+        out_.channels_last ? stage_square<true>(values, lane, tile, column)
+                           : stage_square<false>(values, lane, tile, column);
+      };
+      finish<8>(out_.epilogue, square, stage_it, out_.y);
     }
   }
 

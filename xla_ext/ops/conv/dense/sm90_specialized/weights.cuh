@@ -1,4 +1,4 @@
-// Lays out a ring product's weights, in the workspace or straight in shared memory.
+// Lays out an fprop's weights, in the workspace or straight in shared memory.
 #pragma once
 
 #include "ops/conv/dense/sm90_specialized/producer.cuh"

@@ -1,17 +1,15 @@
-// Channels first, causal, at most kCausalWidth taps, and rows of whole slots: Mamba's convolution.
-// A block has one channel, whose rows are laid end to end as slots of kSpan positions. A thread
-// loads a slot and the few inputs before it, which its neighbour's load brings to L1. That leaves
-// so few instructions that testing each tap against its count costs no time.
+// The kernels for a causal window of at most kCausalWidth taps: Mamba's convolution. A thread loads
+// a slot and the few inputs before it, which its neighbour's load brings to L1. That leaves so few
+// instructions that testing each tap against its count costs no time.
 #pragma once
 
+#include "ops/conv/depthwise/common/block.cuh"
 #include "ops/conv/depthwise/direct/plan.h"
-#include "ops/conv/epilogue.cuh"
-#include "ops/reduce/team.cuh"
 
 namespace jax_ops::depthwise::direct {
 
 template <typename T, bool kCounted>
-struct CausalThread {
+struct CausalThread : ChannelBlock<T, kCausalWidth> {
   static constexpr int K = kCausalWidth;
 
   struct Slot {
@@ -27,48 +25,25 @@ struct CausalThread {
     JAX_OPS_DEVICE float operator[](int u) const { return u < 0 ? before[K + u] : own[u]; }
   };
 
-  const Convolution& conv;
-  const CausalPlan& plan;
-  const Arrays& arrays;
-  int instance, part, channel, width;
-  float weights[K], bias;  // by lag: weights[0] is the last tap's
+  using Base = ChannelBlock<T, K>;
+  using Base::conv, Base::arrays, Base::instance;
 
-  JAX_OPS_DEVICE CausalThread(const Convolution& conv, const CausalPlan& plan, const Arrays& arrays)
-      : conv(conv), plan(plan), arrays(arrays), width(conv.width) {
-    const auto [rest, c] = plan.channels.divide(device::block_index());
-    const auto [quotient, remainder] = plan.blocks_per_channel.divide(rest);
-    channel = c, instance = quotient, part = remainder;
-  }
+  const Plan& plan;
+  int width;
 
-  // Each of the first lanes fetches one weight, and then tells the others.
-  JAX_OPS_DEVICE void load_parameters() {
-    const int tap = most(width - 1 - device::thread_index() % kWarp, 0);
-    const float mine =
-        load_as<float>(arrays.weight.data, arrays.weight.type,
-                       instance * arrays.weight.instance_stride + (channel * width + tap));
-    bias = load_bias<float>(arrays.bias, instance, channel);
-    JAX_OPS_UNROLL
-    for (int lag = 0; lag < K; ++lag) weights[lag] = device::from_lane(mine, lag);
-  }
+  JAX_OPS_DEVICE CausalThread(const Convolution& conv, const Plan& plan, const Arrays& arrays)
+      : Base(conv, plan, arrays), plan(plan), width(conv.width) {}
+
+  JAX_OPS_DEVICE float weight_at(int lag) const { return this->weights[K - 1 - lag]; }
 
   JAX_OPS_DEVICE Slot locate(int slot) const {
     const auto [row, index] = plan.slots_per_row.divide(slot);
-    return {row, index,
-            int64_t(uint32_t(row) * uint64_t(plan.row_pitch) + uint32_t(index * kSpan))};
+    return {row, index, this->row_offset(row, conv.length) + uint32_t(index * kSpan)};
   }
 
-  JAX_OPS_DEVICE const T* operand(const Operand& array) const {
-    return device::keep(array.of<T>(instance) + channel * conv.length);
-  }
-
-  JAX_OPS_DEVICE T* result(void* data) const {
-    return device::keep(static_cast<T*>(data) +
-                        (instance * conv.batch * conv.channels + channel) * conv.length);
-  }
-
-  // Where the K elements that end with a row's state begin, within a instance.
+  // Where the K elements that end with a row's state begin, within an instance.
   JAX_OPS_DEVICE int64_t state_offset(int row) const {
-    return (row * conv.channels + channel + 1) * conv.pad - K;
+    return (row * conv.channels + this->channel_tile + 1) * conv.pad - K;
   }
 
   // Zeros for a slot that does not exist, and for its inputs unless they are `wanted`.
@@ -76,9 +51,10 @@ struct CausalThread {
     Inputs inputs{};
     inputs.own.load_if(exists && wanted, x + at.offset);
     if (kCounted)
-      inputs.counts.load_if(exists, arrays.taps.of<uint8_t>(instance) + int64_t{slot} * kSpan);
+      inputs.counts.load_if(exists,
+                            arrays.taps.template of<uint8_t>(instance) + int64_t{slot} * kSpan);
     if (!JAX_OPS_LIKELY(!arrays.state.data) && exists && at.index == 0) {
-      const T* state = arrays.state.of<T>(instance) + state_offset(at.row);
+      const T* state = arrays.state.template of<T>(instance) + state_offset(at.row);
       JAX_OPS_ROLLED
       for (int i = K + 1 - width; i < K; ++i)
         inputs.before.push(Pack<T, 1>::load(state + i).bits(0));
@@ -115,8 +91,8 @@ struct CausalThread {
 
   JAX_OPS_DEVICE void convolve(const Inputs& inputs, float* sums) const {
     JAX_OPS_UNROLL
-    for (int u = 0; u < kSpan; ++u) sums[u] = bias;
-    each_tap(inputs, [&](int lag, int u) { sums[u] += weights[lag] * inputs[u - lag]; });
+    for (int u = 0; u < kSpan; ++u) sums[u] = this->bias;
+    each_tap(inputs, [&](int lag, int u) { sums[u] += weight_at(lag) * inputs[u - lag]; });
   }
 };
 
@@ -127,12 +103,12 @@ struct CausalFprop {
   static constexpr int kSlots = kCausalSlots;
 
   Convolution conv;
-  CausalPlan plan;
+  Plan plan;
   Arrays arrays;
 
   JAX_OPS_DEVICE void operator()() const {
     Thread me(conv, plan, arrays);
-    const T* x = me.operand(arrays.x);
+    const T* x = me.operand(arrays.x, conv.length);
     const int threads = device::thread_count(),
               first = me.part * kSlots * threads + device::thread_index();
     typename Thread::Inputs inputs[kSlots];
@@ -146,12 +122,11 @@ struct CausalFprop {
     float sums[kSlots * kSpan];
     JAX_OPS_UNROLL
     for (int i = 0; i < kSlots; ++i) me.convolve(inputs[i], sums + i * kSpan);
-    activate<kSlots * kSpan>(conv.activation, sums);
-    T* y = me.result(arrays.y);
-    JAX_OPS_UNROLL
-    for (int i = 0; i < kSlots; ++i)
-      Pack<T, kSpan>::of(sums + i * kSpan)
-          .store_if(first + i * threads < plan.slots, y + offsets[i]);
+    const auto store = from_registers<T, kSpan>([&](T* y, auto visit) {
+      JAX_OPS_UNROLL
+      for (int i = 0; i < kSlots; ++i) visit(i, first + i * threads < plan.slots, y + offsets[i]);
+    });
+    finish<kSlots * kSpan>(arrays.epilogue, sums, store, me.result(arrays.y, conv.length));
   }
 };
 
@@ -165,7 +140,7 @@ struct CausalBackward {
   static constexpr int K = kCausalWidth, kSpilled = K - 1;
 
   Convolution conv;
-  CausalPlan plan;
+  Plan plan;
   Arrays arrays;
 
   struct Loaded {
@@ -174,27 +149,11 @@ struct CausalBackward {
     Pack<T, kSpan> dy;
   };
 
-  // totals[K] is the bias's.
-  JAX_OPS_DEVICE void store_totals(const Thread& me, const float (&totals)[K + 1]) const {
-    const int64_t channel = me.instance * conv.channels + me.channel;
-    JAX_OPS_UNROLL
-    for (int lag = 0; lag <= K; ++lag) {
-      const reduce::Sums& sums = arrays.sums.of[lag == K];
-      if (!sums.data || (lag < K && lag >= me.width)) continue;
-      const float total =
-          reduce::sum_team(totals[lag], device::thread_index(), device::thread_count(),
-                           device::shared<float>() + lag * kThreads / kWarp);
-      if (device::thread_index() == 0)
-        reduce::store_sum(sums, me.part, lag == K ? channel : (channel + 1) * me.width - 1 - lag,
-                          total);
-    }
-  }
-
   JAX_OPS_DEVICE void operator()() const {
     Thread me(conv, plan, arrays);
-    const T *x = me.operand(arrays.x), *dy = me.operand(arrays.dy);
-    T* dx = me.result(arrays.dx);
-    const bool activated = conv.activation.kind != Activation::kNone;
+    const T *x = me.operand(arrays.x, conv.length), *dy = me.operand(arrays.dy, conv.length);
+    T* dx = me.result(arrays.dx, conv.length);
+    const bool activated = !arrays.epilogue.is_bare();
     const int lane = device::thread_index() % kWarp,
               warp = device::from_lane(
                   (me.part * device::thread_count() + device::thread_index()) / kWarp, 0);
@@ -220,15 +179,15 @@ struct CausalBackward {
       for (int u = 0; u < kSpan; ++u) cotangents[u] = now.dy[u];
       if (activated) {
         me.convolve(now.x, sums);
-        pull_back<kSpan>(conv.activation, sums, cotangents);
+        pull_back<kSpan>(arrays.epilogue, sums, cotangents);
       }
       JAX_OPS_UNROLL
       for (int i = 0; i < kSpilled + kSpan; ++i)
         sums[i] = i < kSpilled || arrays.x.data ? 0 : me.bias;
       me.each_tap(now.x, [&](int lag, int u) {
         if (lag == 0) totals[K] += cotangents[u];
-        totals[lag] += cotangents[u] * now.x[u - lag];
-        sums[kSpilled + u - lag] += cotangents[u] * me.weights[lag];
+        totals[K - 1 - lag] += cotangents[u] * now.x[u - lag];
+        sums[kSpilled + u - lag] += cotangents[u] * me.weight_at(lag);
       });
       const bool owned = first + lane < end, starts_row = now.at.index == 0;
       if (!JAX_OPS_LIKELY(!arrays.dstate) && owned && starts_row) {
@@ -251,7 +210,7 @@ struct CausalBackward {
       JAX_OPS_UNROLL
       for (float& total : totals) total = 0;
     }
-    store_totals(me, totals);
+    me.store_gradients(totals);
   }
 };
 

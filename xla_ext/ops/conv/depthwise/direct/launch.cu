@@ -1,28 +1,31 @@
 #include "ops/conv/depthwise/common/launch.cuh"
 #include "ops/conv/depthwise/direct/causal.cuh"
-#include "ops/conv/depthwise/direct/near.cuh"
-#include "ops/conv/depthwise/direct/spaced.cuh"
+#include "ops/conv/depthwise/direct/kernels.cuh"
 
 namespace jax_ops::depthwise::direct {
+namespace {
 
-void CausalFamily::launch(device::Stream stream, const Plan& plan, const Arguments& arguments) {
-  const bool counted = arguments.arrays.taps.data;
-  if (arguments.pass == Pass::kFprop)
-    return launch_variant<CausalFprop, 2>(stream, plan, counted, arguments);
-  launch_variant<CausalBackward, 2>(stream, plan, counted, arguments);
-}
+// The lowest bit of each index says whether the pass is backward.
+template <typename T, int kIndex, typename Window>
+using Kernel = std::conditional_t<kIndex % 2, BackwardKernel<T, Window>, FpropKernel<T, Window>>;
+template <typename T, int kIndex>
+using Near = Kernel<T, kIndex, NearWindow<T, kNearReaches[kIndex / 2], kIndex % 2>>;
+template <typename T, int kIndex>
+using Spaced = Kernel<T, kIndex, SpacedWindow<T, kIndex>>;
+template <typename T, int kIndex>
+using Causal =
+    std::conditional_t<kIndex % 2, CausalBackward<T, kIndex / 2>, CausalFprop<T, kIndex / 2>>;
 
-void NearFamily::launch(device::Stream stream, const Plan& plan, const Arguments& arguments) {
-  constexpr int kCount = std::size(kNearReaches);
-  if (arguments.pass == Pass::kFprop)
-    return launch_variant<NearFprop, kCount, true>(stream, plan, plan.shape, arguments);
-  launch_variant<NearBackward, kCount, true>(stream, plan, plan.shape, arguments);
-}
+}  // namespace
 
-void SpacedFamily::launch(device::Stream stream, const Plan& plan, const Arguments& arguments) {
-  if (arguments.pass == Pass::kFprop)
-    return launch_variant<SpacedFprop, 1>(stream, plan, 0, arguments);
-  launch_variant<SpacedBackward, 1>(stream, plan, 0, arguments);
+void Family::launch(device::Stream stream, const Plan& plan, const Arguments& arguments) {
+  const int backward = arguments.pass != Pass::kFprop, counted = !!arguments.arrays.taps.data;
+  if (plan.window == Window::kCausal)
+    return launch_variant<Causal, 4>(stream, plan, 2 * counted + backward, arguments);
+  if (plan.window == Window::kSpaced)
+    return launch_variant<Spaced, 2>(stream, plan, backward, arguments);
+  launch_variant<Near, 2 * std::size(kNearReaches), true>(stream, plan, 2 * plan.shape + backward,
+                                                          arguments);
 }
 
 }  // namespace jax_ops::depthwise::direct

@@ -5,152 +5,112 @@
 #include "ops/conv/depthwise/common/work.h"
 
 namespace jax_ops::depthwise::direct {
-
 namespace {
 
-constexpr int64_t kBackwardWarps = 4, kBackwardPasses = 16;
-constexpr int64_t kCausalForwardWarps = 2;
-
-constexpr int64_t kSpacedForwardVectors = 8;  // of a thread
-constexpr int64_t kSpacedBackwardVectors = 16;
-
+constexpr int64_t kCausalForwardWarps = 2, kCausalBackwardWarps = 4, kCausalBackwardPasses = 16;
+constexpr int64_t kForwardSlots = 8, kBackwardSlots = 16;  // of a thread
 // With more taps, arithmetic hides the loads, and prefetches only add to it.
 constexpr int64_t kPrefetchedWidth = 9;
 
-// Shares out each channel's vectors. A thread takes up to about `most_each`, as long as that leaves
-// `waves` times the warps that keep the GPU busy.
-std::optional<SpacedPlan> deal_vectors(const Problem& conv, int64_t most_each, int64_t waves = 2) {
-  const int64_t in_row = (conv.is_backward() ? conv.length : conv.out_length) * conv.element_bytes /
-                         kVectorBytes,
-                vectors = conv.batch * in_row;
-  if (vectors > kMaxInt / 2 || conv.channels > kMaxInt) return {};
-  const int64_t channels = conv.instances * conv.channels;
-  const int64_t each = clamped(vectors * channels / (waves * kBusyWarps * kWarp), 1, most_each);
-  const int64_t blocks =
-      clamped(vectors / (each * kSpacedThreads), 1, conv.is_backward() ? conv.max_parts : kMaxInt);
-  const int64_t per_block = round_up(ceil_div(vectors, blocks), kSpacedThreads),
-                parts = ceil_div(vectors, per_block);
-  return SpacedPlan{{channels * parts, kSpacedThreads},
-                    int(vectors),
-                    int(per_block),
-                    parts,
-                    SmallDivider(in_row),
-                    SmallDivider(conv.channels),
-                    SmallDivider(parts)};
+int slot_positions(const Problem& conv, Window window) {
+  return window == Window::kCausal ? kSpan : kVectorBytes / conv.element_bytes;
 }
 
-std::optional<CausalPlan> plan_causal(const Problem& conv) {
-  if (conv.channels_last || !is_plain(conv) || !is_causal(conv)) return {};
-  if (conv.dilation != 1 || conv.width > kCausalWidth || conv.length % kSpan != 0) return {};
-  const int64_t in_row = conv.length / kSpan, slots = conv.batch * in_row;
-  if (slots > kMaxInt / kSpan || conv.channels > kMaxInt / kCausalWidth) return {};
-  const int64_t channels = conv.instances * conv.channels;
-  int64_t run = kCausalSlots * kWarp, most_warps = kCausalForwardWarps;
+std::optional<Plan> with_slots(const Problem& conv, Window window, Places places) {
+  const int64_t in_row =
+      (conv.is_backward() ? conv.length : conv.out_length) / slot_positions(conv, window);
+  if (conv.batch * in_row > kMaxInt / kSpan || conv.channels > kMaxInt) return {};
+  return Plan{.slots = int(conv.batch * in_row),
+              .slots_per_row = SmallDivider(in_row),
+              .places = places,
+              .window = window};
+}
+
+// A thread takes up to about `most_each` slots, as long as that leaves `waves` times the warps that
+// keep the GPU busy.
+void deal_slots(Plan& plan, const Problem& conv, int64_t most_each, int64_t waves) {
+  const int64_t all = plan.slots * conv.instances * conv.channels,
+                each = clamped(all / (waves * kBusyWarps * kWarp), 1, most_each),
+                blocks = clamped(plan.slots / (each * kBlockThreads), 1,
+                                 conv.is_backward() ? conv.max_parts : kMaxInt);
+  plan.run = round_up(ceil_div(plan.slots, blocks), kBlockThreads);
+  plan.grid.threads = least<int64_t>(round_up(plan.slots, kWarp), kBlockThreads);
+  plan.deal(conv, conv.channels, ceil_div(plan.slots, plan.run));
+}
+
+std::optional<Plan> plan_causal(const Problem& conv) {
+  if (!is_causal(conv) || conv.dilation != 1 || conv.width > kCausalWidth || conv.length % kSpan)
+    return {};
+  auto plan = with_slots(conv, Window::kCausal, {kCausalWidth - conv.width, conv.width, 1});
+  if (!plan) return {};
+  const int64_t in_row = conv.length / kSpan, all = plan->slots * conv.instances * conv.channels,
+                warps = conv.is_backward() ? kCausalBackwardWarps : kCausalForwardWarps;
+  int64_t run = kCausalSlots * kWarp;
   if (conv.is_backward()) {
-    most_warps = kBackwardWarps;
-    run = most(kWarp * clamped(slots * channels / (kBusyWarps * kWarp), 1, kBackwardPasses),
-               ceil_div(slots, most_warps * conv.max_parts));
+    run = most(kWarp * clamped(all / (kBusyWarps * kWarp), 1, kCausalBackwardPasses),
+               ceil_div(plan->slots, warps * conv.max_parts));
     run = round_up(run, in_row <= run ? in_row : kWarp);
   }
-  const int64_t runs = ceil_div(slots, run), parts = ceil_div(runs, most_warps);
-  constexpr int kSharedBytes = (kCausalWidth + 1) * kCausalThreads / kWarp * sizeof(float);
-  return CausalPlan{
-      {channels * parts, int(ceil_div(runs, parts) * kWarp), conv.is_backward() ? kSharedBytes : 0},
-      int(slots),
-      int(run),
-      conv.channels * conv.length,
-      parts,
-      SmallDivider(in_row),
-      SmallDivider(conv.channels),
-      SmallDivider(parts)};
+  const int64_t runs = ceil_div(plan->slots, run);
+  plan->deal(conv, conv.channels, ceil_div(runs, warps));
+  plan->run = run, plan->grid.threads = ceil_div(runs, plan->parts) * kWarp;
+  return plan;
 }
 
-std::optional<SpacedPlan> plan_spaced(const Problem& conv) {
-  if (conv.channels_last || !is_plain(conv) || conv.stride != 1 || conv.width > kSpacedWidth)
-    return {};
-  if (conv.has_state || conv.has_taps) return {};
+std::optional<Plan> plan_spaced(const Problem& conv) {
   // The bias's gradient takes each dy from the thread that has x at the same position.
-  if (conv.is_backward() &&
-      (conv.activation.kind != Activation::kNone || conv.out_length > conv.length))
-    return {};
-  const int vector = kVectorBytes / conv.element_bytes;
+  if (conv.width > kSpacedWidth || (conv.is_backward() && conv.out_length > conv.length)) return {};
   for (int64_t distance : {conv.dilation, conv.pad, conv.length, conv.out_length}) {
-    if (distance % vector != 0 || std::abs(distance) > kMaxInt / (kSpacedWidth + 2)) return {};
+    if (distance * conv.element_bytes % kVectorBytes) return {};
+    if (std::abs(distance) > kMaxInt / (kSpacedWidth + 2)) return {};
   }
-  constexpr int kSharedBytes = (kSpacedWidth + 1) * kSpacedThreads / kWarp * sizeof(float);
-  auto plan =
-      deal_vectors(conv, conv.is_backward() ? kSpacedBackwardVectors : kSpacedForwardVectors);
-  if (plan) plan->grid.shared_bytes = kSharedBytes;
+  auto plan = with_slots(conv, Window::kSpaced, {0, conv.width, 1});
+  if (plan) deal_slots(*plan, conv, conv.is_backward() ? kBackwardSlots : kForwardSlots, 2);
   return plan;
 }
 
-std::optional<NearPlan> plan_near(const Problem& conv) {
-  if (conv.channels_last || !is_plain(conv) || conv.stride != 1 || conv.element_bytes != 2)
+std::optional<Plan> plan_near(const Problem& conv) {
+  const int* reach =
+      std::ranges::lower_bound(kNearReaches, most(conv.pad, conv.reach() - conv.pad));
+  if (conv.element_bytes != 2 || conv.length != conv.out_length || conv.length % kSpan ||
+      reach == std::end(kNearReaches))
     return {};
-  if (conv.has_state || conv.has_taps) return {};
-  if (conv.is_backward() && conv.activation.kind != Activation::kNone) return {};
-  if (conv.length != conv.out_length || conv.length % kSpan != 0 || conv.length > kMaxInt)
-    return {};
-  const int64_t farthest = most(conv.pad, conv.reach() - conv.pad);
-  const int* reach = std::ranges::lower_bound(kNearReaches, farthest);
-  if (reach == std::end(kNearReaches)) return {};
+  auto plan = with_slots(conv, Window::kNear, {*reach - conv.pad, conv.width, conv.dilation});
+  if (!plan) return {};
+  plan->shape = reach - kNearReaches, plan->prefetches = conv.width <= kPrefetchedWidth;
   // With the longer reach, starting and adding up a block's sums is costly enough to want fewer.
-  const auto dealt = !conv.is_backward()     ? deal_vectors(conv, kSpacedForwardVectors)
-                     : reach == kNearReaches ? deal_vectors(conv, kSpacedBackwardVectors)
-                                             : deal_vectors(conv, 2 * kSpacedBackwardVectors, 1);
-  if (!dealt) return {};
-  NearPlan plan{*dealt,
-                int(reach - kNearReaches),
-                0,
-                conv.width <= kPrefetchedWidth,
-                conv.channels * conv.length,
-                SmallDivider(least<int64_t>(conv.dilation, kMaxInt))};
-  for (int64_t tap = 0; tap < conv.width; ++tap)
-    plan.places |= 1 << (*reach - conv.pad + tap * conv.dilation);
-  plan.grid.threads = least<int64_t>(round_up(plan.vectors, kWarp), kSpacedThreads);
-  if (conv.is_backward())
-    plan.grid.shared_bytes = (2 * *reach + 2) * plan.grid.threads * sizeof(float);
+  const int fewer = conv.is_backward() && plan->shape;
+  deal_slots(*plan, conv, conv.is_backward() ? kBackwardSlots << fewer : kForwardSlots, 2 >> fewer);
   return plan;
-}
-
-double slots_of(const Problem& conv, const SpacedPlan& plan) {
-  return 1.0 * plan.grid.blocks * plan.vectors_per_block * kVectorBytes / conv.element_bytes;
 }
 
 }  // namespace
 
-void CausalFamily::candidates(const Problem& conv, Gpu, Emit<Plan> emit) {
-  if (const auto plan = plan_causal(conv)) emit(*plan);
+void Family::candidates(const Problem& conv, Gpu, Emit<Plan> emit) {
+  if (conv.channels_last || !is_plain(conv) || conv.stride != 1) return;
+  const auto offer = [&](std::optional<Plan> plan) {
+    if (!plan) return;
+    const int totals = 2 * std::ranges::max(kNearReaches) + 2;
+    plan->grid.shared_bytes = conv.makes_sums() * plan->grid.threads / kWarp * totals * 4;
+    emit(*plan);
+  };
+  offer(plan_causal(conv));
+  if (conv.is_regular()) offer(plan_near(conv)), offer(plan_spaced(conv));
 }
 
-void NearFamily::candidates(const Problem& conv, Gpu, Emit<Plan> emit) {
-  if (const auto plan = plan_near(conv)) emit(*plan);
+Traits Family::traits(const Plan& plan) {
+  if (plan.window == Window::kNear) return {"near", {{{"reach", kNearReaches[plan.shape]}}}};
+  return {plan.window == Window::kCausal ? "causal" : "spaced"};
 }
 
-void SpacedFamily::candidates(const Problem& conv, Gpu, Emit<Plan> emit) {
-  if (const auto plan = plan_spaced(conv)) emit(*plan);
-}
-
-Traits CausalFamily::traits(const Plan&) { return {"causal"}; }
-Traits NearFamily::traits(const Plan& plan) {
-  return {"near", {{{"reach", kNearReaches[plan.shape]}}}};
-}
-Traits SpacedFamily::traits(const Plan&) { return {"spaced"}; }
-
-Work CausalFamily::work(const Problem& conv, const Plan& plan, const Rates& k) {
-  const double slots =
-      1.0 * plan.grid.blocks * plan.grid.threads / kWarp * round_up(plan.run, kWarp) * kSpan;
-  return work_of(conv, k.causal, plan.grid, plan.parts, slots, conv.width, conv.has_taps);
-}
-
-Work NearFamily::work(const Problem& conv, const Plan& plan, const Rates& k) {
-  const double slots = slots_of(conv, plan) * plan.grid.threads / kSpacedThreads;
-  return work_of(conv, k.near, plan.grid, plan.parts, slots, conv.width, plan.shape);
-}
-
-Work SpacedFamily::work(const Problem& conv, const Plan& plan, const Rates& k) {
-  return work_of(conv, k.spaced, plan.grid, plan.parts, slots_of(conv, plan), conv.width,
-                 conv.width * conv.element_bytes);
+Work Family::work(const Problem& conv, const Plan& plan, const Rates& k) {
+  const double each = 1.0 * plan.grid.threads * slot_positions(conv, plan.window);
+  if (plan.window == Window::kCausal)
+    return work_of(conv, k.causal, plan, each * ceil_div(plan.run, kWarp), conv.width,
+                   conv.has_taps);
+  const bool is_near = plan.window == Window::kNear;
+  return work_of(conv, is_near ? k.near : k.spaced, plan, each * plan.run / kBlockThreads,
+                 conv.width, is_near ? plan.shape : conv.width * conv.element_bytes);
 }
 
 }  // namespace jax_ops::depthwise::direct

@@ -1,71 +1,38 @@
-// Channels first, in rows of whole vectors. A thread loads its own window, mostly from the caches:
-// a causal one, one near its outputs, or one whose taps are spaced by whole vectors.
+// Channels first, in rows of whole vectors. A block has one channel, and a thread loads its own
+// window, mostly from the caches: a causal one, one near its outputs, or one whose taps are spaced
+// by whole vectors.
 #pragma once
 
-#include "ops/conv/depthwise/problem.h"
+#include "ops/conv/depthwise/common/plan.h"
 
 namespace jax_ops::depthwise::direct {
 
+enum class Window { kCausal, kNear, kSpaced };
+
 inline constexpr int kCausalThreads = 256, kCausalWidth = 4;
 inline constexpr int kCausalSlots = 2;  // of a thread, forward
-
-// A channel's slots are counted across its rows. Each warp takes `run` of them.
-struct CausalPlan {
-  device::Grid grid;
-  int slots, run;
-  int64_t row_pitch, parts;
-  SmallDivider slots_per_row, channels, blocks_per_channel;
-};
-
-inline constexpr int kSpacedThreads = 128, kSpacedWidth = 7;
-
-// A channel's vectors are counted across its rows: those of y forward, and those of x backward.
-struct SpacedPlan {
-  device::Grid grid;
-  int vectors, vectors_per_block;
-  int64_t parts;
-  SmallDivider vectors_per_row, channels, blocks_per_channel;
-};
-
+inline constexpr int kBlockThreads = 128, kSpacedWidth = 7;
 // How far taps may lie from their output. The first that fits is taken.
 inline constexpr int kNearReaches[] = {4, 8};
 
-struct NearPlan : SpacedPlan {
-  int shape;
-  uint32_t places;  // a bit for each that has a tap
+// A channel's rows are laid end to end as slots: those of y forward, and those of x backward. A
+// causal slot is kSpan positions, and each warp takes `run` of them. Any other is a vector, and
+// each block takes `run`.
+struct Plan : BlockPlan {
+  int slots, run;
+  SmallDivider slots_per_row;
+  Places places;
   bool prefetches;
-  int64_t row_pitch;
-  SmallDivider dilation;
+  Window window;
+  int shape;  // of a near window
 };
 
 struct Rates;
 
-struct CausalFamily {
+struct Family {
   static constexpr std::string_view kName = "direct";
   static constexpr Arch kArch = Arch::kPortable;
-  using Plan = direct::CausalPlan;
-  using Rates = direct::Rates;
-  static void candidates(const Problem&, Gpu, Emit<Plan>);
-  static Traits traits(const Plan&);
-  static Work work(const Problem&, const Plan&, const Rates&);
-  static void launch(device::Stream, const Plan&, const Arguments&);
-};
-
-struct NearFamily {
-  static constexpr std::string_view kName = "direct";
-  static constexpr Arch kArch = Arch::kPortable;
-  using Plan = direct::NearPlan;
-  using Rates = direct::Rates;
-  static void candidates(const Problem&, Gpu, Emit<Plan>);
-  static Traits traits(const Plan&);
-  static Work work(const Problem&, const Plan&, const Rates&);
-  static void launch(device::Stream, const Plan&, const Arguments&);
-};
-
-struct SpacedFamily {
-  static constexpr std::string_view kName = "direct";
-  static constexpr Arch kArch = Arch::kPortable;
-  using Plan = direct::SpacedPlan;
+  using Plan = direct::Plan;
   using Rates = direct::Rates;
   static void candidates(const Problem&, Gpu, Emit<Plan>);
   static Traits traits(const Plan&);

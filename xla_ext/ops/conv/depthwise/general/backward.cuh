@@ -54,10 +54,10 @@ struct BackwardKernel {
       Acc values[kBatch];
       JAX_OPS_UNROLL
       for (int i = 0; i < kBatch; ++i) values[i] = loaded[i][0];
-      if (conv.activation.kind != Activation::kNone) {
+      if (!arrays.epilogue.is_bare()) {
         Acc sums[kBatch];
         me.convolve(tile.row, me.channel, tile.out_channel, output, sums);
-        pull_back<kBatch>(conv.activation, sums, values);
+        pull_back<kBatch>(arrays.epilogue, sums, values);
       }
       JAX_OPS_UNROLL
       for (int i = 0; i < kBatch; ++i) {

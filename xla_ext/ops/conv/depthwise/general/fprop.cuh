@@ -20,10 +20,12 @@ struct FpropKernel {
     if (me.channel >= conv.out_channels || output >= conv.out_length) return;
     Accumulator<T> sums[N];
     me.convolve(row, plan.multiplier.quotient(me.channel), me.channel, output, sums);
-    activate<N>(conv.activation, sums);
-    const auto y = signal_of(static_cast<T*>(arrays.y), conv, me.instance * conv.batch + row,
-                             me.channel, conv.out_channels, conv.out_length);
-    me.scatter(y, output, conv.out_length, sums);
+    const auto store = from_registers<T, 1>([&](T* y, auto visit) {
+      me.template each<N>(signal_of(y, conv, me.instance * conv.batch + row, me.channel,
+                                    conv.out_channels, conv.out_length),
+                          output, conv.out_length, visit);
+    });
+    finish<N>(arrays.epilogue, sums, store, arrays.y);
   }
 };
 

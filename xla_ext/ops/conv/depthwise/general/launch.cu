@@ -6,10 +6,31 @@
 
 namespace jax_ops::depthwise::general {
 
+namespace {
+
+void launch_dense(device::Stream stream, int64_t max_parts, const Arguments& arguments) {
+  using Dense = dense::general::Family;
+  const auto& [conv, pass, arrays, next_state, workspace] = arguments;
+  dense::Fprop p = dense::fprop_of(conv, conv.channels);
+  p.x.data = const_cast<void*>(arrays.x.data), p.x.instance_stride = arrays.x.instance_stride;
+  p.y.data = const_cast<void*>(arrays.dy.data), p.y.instance_stride = arrays.dy.instance_stride;
+  const dense::Wgrad c{p, p.y, arrays.sums};
+  if (pass != Pass::kDgrad)
+    Dense::launch(stream, dense::general::plan_wgrad(c, max_parts), {p, c, workspace});
+  if (!arrays.dx) return;
+  p.weight = arrays.weight, p.epilogue = arrays.x.data ? Epilogue{} : arrays.epilogue;
+  p.x.data = arrays.dx, p.x.instance_stride = conv.batch * p.x.batch_stride;
+  for (const dense::Fprop& phases : dense::dgrad_phases(p))
+    Dense::launch(stream, {Pass::kFprop}, {phases});
+}
+
+}  // namespace
+
 void Family::launch(device::Stream stream, const Plan& plan, const Arguments& arguments) {
+  if (plan.kernel == Plan::kLongStride) return launch_dense(stream, plan.parts, arguments);
   const Convolution& conv = arguments.conv;
   const auto run = [&](const Arrays& arrays) {
-    if (plan.mirrored)
+    if (plan.kernel == Plan::kMirrored)
       return device::launch(stream, plan.grid, MirroredKernel<double>{conv, plan, arrays});
     visit_float(conv.type, [&]<typename T>(T) {
       if (arguments.pass == Pass::kFprop)
@@ -18,22 +39,6 @@ void Family::launch(device::Stream stream, const Plan& plan, const Arguments& ar
     });
   };
   arguments.split_k(stream, plan.parts, run, true);
-}
-
-void LongStrideFamily::launch(device::Stream stream, const Plan& plan, const Arguments& arguments) {
-  using Dense = dense::general::Family;
-  const auto& [conv, pass, arrays, next_state, workspace] = arguments;
-  dense::Fprop p = dense::fprop_of(conv, conv.channels);
-  p.x.data = const_cast<void*>(arrays.x.data), p.x.instance_stride = arrays.x.instance_stride;
-  p.y.data = const_cast<void*>(arrays.dy.data), p.y.instance_stride = arrays.dy.instance_stride;
-  const dense::Wgrad c{p, p.y, arrays.sums};
-  if (pass != Pass::kDgrad)
-    Dense::launch(stream, dense::general::plan_wgrad(c, plan.max_parts), {p, c, workspace});
-  if (!arrays.dx) return;
-  p.weight = arrays.weight, p.bias = arrays.x.data ? Operand{} : arrays.bias;
-  p.x.data = arrays.dx, p.x.instance_stride = conv.batch * p.x.batch_stride;
-  for (const dense::Fprop& phases : dense::dgrad_phases(p))
-    Dense::launch(stream, {Pass::kFprop}, {phases});
 }
 
 }  // namespace jax_ops::depthwise::general

@@ -5,7 +5,7 @@
 
 namespace jax_ops::depthwise::general {
 
-// The backward pass of a few taps at stride 1, with no activation. A thread owns inputs and loads
+// The backward pass of a few taps at stride 1, for a bare epilogue. A thread owns inputs and loads
 // each tap's cotangents, mostly from L1. Its sums stay in registers, so no tile needs a barrier.
 template <typename T>
 struct MirroredKernel {

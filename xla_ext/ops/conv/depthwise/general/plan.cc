@@ -27,14 +27,9 @@ int64_t place_outer_tiles(Plan& plan, const Convolution& conv, int64_t tile) {
   return plan.head_tiles + tiles_for(conv.out_length - inside);
 }
 
-std::optional<Plan> plan_of(const Problem& conv) {
-  Plan plan{};
-  // The bias's gradient takes each dy from the thread that has x at the same position.
-  plan.mirrored = conv.is_backward() && conv.type == Type::kF64 && conv.stride == 1 &&
-                  conv.channels == conv.out_channels && conv.width <= kSummedTaps &&
-                  conv.out_length <= conv.length && conv.activation.kind == Activation::kNone &&
-                  !conv.has_state && !conv.has_taps;
-  const bool stages = conv.is_backward() && !plan.mirrored;
+std::optional<Plan> plan_of(const Problem& conv, Plan::Kernel kernel) {
+  Plan plan{.kernel = kernel};
+  const bool stages = conv.is_backward() && kernel == Plan::kPlain;
   // Backward tiles the inputs and the state, and takes in the windows that begin near them.
   const int64_t last_window = (conv.out_length - 1) * conv.stride - conv.pad;
   int64_t end = conv.is_backward() ? conv.length : conv.out_length;
@@ -84,25 +79,30 @@ std::optional<Plan> plan_of(const Problem& conv) {
   return plan;
 }
 
-bool has_long_stride(const Problem& conv) {
-  return conv.is_backward() && least(conv.stride, conv.width) > kMaxTiledStride &&
-         conv.length > 0 && conv.activation.kind == Activation::kNone;
+// The bias's gradient takes each dy from the thread that has x at the same position.
+bool can_mirror(const Problem& conv) {
+  return conv.is_backward() && conv.is_regular() && conv.type == Type::kF64 && conv.stride == 1 &&
+         conv.channels == conv.out_channels && conv.width <= kSummedTaps &&
+         conv.out_length <= conv.length;
 }
 
 }  // namespace
 
 void Family::candidates(const Problem& conv, Gpu, Emit<Plan> emit) {
-  if (conv.pass == Pass::kStep || has_long_stride(conv)) return;
-  if (const auto plan = plan_of(conv)) emit(*plan);
+  if (conv.pass == Pass::kStep) return;
+  if (conv.is_backward() && conv.is_bare && conv.length > 0 &&
+      least(conv.stride, conv.width) > kMaxTiledStride)
+    return emit({.kernel = Plan::kLongStride, .parts = conv.max_parts});
+  for (const Plan::Kernel kernel : {Plan::kMirrored, Plan::kPlain}) {
+    if (kernel == Plan::kMirrored && !can_mirror(conv)) continue;
+    if (const auto plan = plan_of(conv, kernel)) emit(*plan);
+  }
 }
 
-void LongStrideFamily::candidates(const Problem& conv, Gpu, Emit<Plan> emit) {
-  if (has_long_stride(conv)) emit({conv.max_parts});
+Traits Family::traits(const Plan& plan) {
+  return {std::array{"plain", "mirrored", "long_stride"}[plan.kernel]};
 }
 
-Traits Family::traits(const Plan& plan) { return {plan.mirrored ? "mirrored" : ""}; }
-Traits LongStrideFamily::traits(const Plan&) { return {"long_stride"}; }
 Work Family::work(const Problem&, const Plan&, const Rates&) { return kLastResort; }
-Work LongStrideFamily::work(const Problem&, const Plan&, const Rates&) { return kLastResort; }
 
 }  // namespace jax_ops::depthwise::general

@@ -13,7 +13,9 @@ inline constexpr int kSummedTaps = 8;  // reduced between two barriers
 struct Plan {
   device::Grid grid;
   int channel_bits, position_bits;
-  bool mirrored;  // backward: nothing is staged, and the sums stay in registers
+  // A mirrored backward pass stages nothing, and keeps its sums in registers. At a long stride most
+  // taps miss any one input, so that borrows the general dense kernels, which go by windows.
+  enum Kernel { kPlain, kMirrored, kLongStride } kernel;
   // Backward, a row has `inner_tiles` from `origin` on, over the inputs. The bias's gradient takes
   // each dy where its window begins, so the windows that begin elsewhere get tiles too, which lie
   // `outer_step` apart: `head_tiles` from `head` on, and then the rest from `tail` on.
@@ -31,27 +33,10 @@ struct Plan {
   }
 };
 
-struct LongStridePlan {
-  int64_t max_parts;
-};
-
 struct Family {
   static constexpr std::string_view kName = "general";
   static constexpr Arch kArch = Arch::kPortable;
   using Plan = general::Plan;
-  using Rates = NoRates;
-  static void candidates(const Problem&, Gpu, Emit<Plan>);
-  static Traits traits(const Plan&);
-  static Work work(const Problem&, const Plan&, const Rates&);
-  static void launch(device::Stream, const Plan&, const Arguments&);
-};
-
-// The backward pass of a long stride, at which most taps miss any one input. The kernels above try
-// every tap on every input, so this borrows the general dense ones, which go by windows.
-struct LongStrideFamily {
-  static constexpr std::string_view kName = "general";
-  static constexpr Arch kArch = Arch::kPortable;
-  using Plan = general::LongStridePlan;
   using Rates = NoRates;
   static void candidates(const Problem&, Gpu, Emit<Plan>);
   static Traits traits(const Plan&);

@@ -56,7 +56,7 @@ struct GeneralThread {
   }
 
   JAX_OPS_DEVICE Acc bias(int64_t out_channel) const {
-    return load_bias<Acc>(arrays.bias, instance, out_channel);
+    return load_bias<Acc>(arrays.epilogue, instance, out_channel);
   }
 
   // Whether a tap of an output counts, if there are `taps`.
@@ -130,15 +130,23 @@ struct GeneralThread {
     for (int i = 0; i < N; ++i) sums[i] += offset;
   }
 
+  // Calls visit(i, whether it exists, its address) for the thread's N positions.
+  template <int N, typename Visit>
+  JAX_OPS_DEVICE void each(const Signal<T>& signal, int64_t position, int64_t length,
+                           Visit visit) const {
+    T* at = signal.at(position);
+    JAX_OPS_UNROLL
+    for (int i = 0; i < N; ++i, position += spacing) {
+      visit(i, uint64_t(position) < uint64_t(length), at);
+      at = device::advanced(at, spacing * signal.step * int{sizeof(T)});
+    }
+  }
+
   template <int N>
   JAX_OPS_DEVICE void scatter(const Signal<T>& signal, int64_t position, int64_t length,
                               const Acc (&values)[N]) const {
-    T* to = signal.at(position);
-    JAX_OPS_UNROLL
-    for (int i = 0; i < N; ++i, to = device::advanced(to, spacing * signal.step * int{sizeof(T)}),
-             position += spacing) {
-      Pack<T, 1>::of(values + i).store_if(uint64_t(position) < uint64_t(length), to);
-    }
+    each<N>(signal, position, length,
+            [&](int i, bool exists, T* to) { Pack<T, 1>::of(values + i).store_if(exists, to); });
   }
 };
 

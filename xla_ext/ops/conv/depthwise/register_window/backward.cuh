@@ -20,7 +20,7 @@ struct BackwardKernel {
 
   JAX_OPS_DEVICE void walk(Thread& walker, const typename Thread::Item& item,
                            Totals<H, V>& totals) const {
-    const bool activated = conv.activation.kind != Activation::kNone;
+    const bool activated = !arrays.epilogue.is_bare();
     const bool wants_weights = arrays.sums.of[0].data, wants_inputs = arrays.dx || arrays.dstate;
     const int last = item.steps + (wants_inputs ? H : 0);
     const int loaded = (last + U - 1) / U * U;
@@ -54,7 +54,7 @@ struct BackwardKernel {
       if (activated) {
         float sums[U * V];
         walker.convolve(masked, counts, sums);
-        pull_back<U * V>(conv.activation, sums, cotangents);
+        pull_back<U * V>(arrays.epilogue, sums, cotangents);
       }
       if (step < item.steps) {
         JAX_OPS_UNROLL

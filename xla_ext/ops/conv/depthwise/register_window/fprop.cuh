@@ -44,8 +44,10 @@ struct FpropKernel {
       const bool masked = arrays.taps.data && walker.count_taps(item, y, step, counts);
       float sums[U * V];
       walker.convolve(masked, counts, sums);
-      activate<U * V>(conv.activation, sums);
-      y.template store<U>(step, sums);
+      const auto store = from_registers<T, V>([&](T* origin, auto visit) {
+        Path<T, V>{origin, y.step_bytes, y.begin, y.end}.template each<U>(step, visit);
+      });
+      finish<U * V>(arrays.epilogue, sums, store, y.origin);
       walker.shift(walker.window);
     }
   }

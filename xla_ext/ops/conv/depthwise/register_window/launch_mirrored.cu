@@ -3,7 +3,7 @@
 
 namespace jax_ops::depthwise::register_window {
 
-void MirroredFamily::launch(device::Stream stream, const Plan& plan, const Arguments& arguments) {
+void launch_mirrored(device::Stream stream, const Plan& plan, const Arguments& arguments) {
   Arguments reversed = arguments;
   reversed.conv = mirrored(arguments.conv);
   launch_variant<MirroredKernel, std::size(kMirroredShapes)>(stream, plan, plan.shape, reversed);

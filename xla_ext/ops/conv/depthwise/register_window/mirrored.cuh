@@ -4,9 +4,9 @@
 
 namespace jax_ops::depthwise::register_window {
 
-// The backward pass where no activation needs x's window. dx is then the convolution of dy with the
-// taps reversed, and dweight pairs each x with that same window of dy. `conv` and `plan` describe
-// that convolution, from dy to dx.
+// The backward pass of a bare epilogue, which needs no window of x. dx is then the convolution of
+// dy with the taps reversed, and dweight pairs each x with that same window of dy. `conv` and
+// `plan` describe that convolution, from dy to dx.
 template <typename T, int kShape>
 struct MirroredKernel {
   static constexpr int H = kMirroredShapes[kShape].history, V = kMirroredShapes[kShape].channels;

@@ -98,9 +98,7 @@ std::optional<Plan> plan_walk(const Problem& conv, std::span<const TileShape> sh
     blocks = ceil_div(blocks, most(ceil_div(blocks, conv.max_parts), each));
   }
 
-  plan.parts = blocks;
-  plan.channel_tiles = SmallDivider(tiles);
-  plan.blocks_per_tile = SmallDivider(blocks);
+  plan.deal(conv, tiles, blocks);
   plan.phases = SmallDivider(phases);
   plan.dilation = SmallDivider(conv.dilation);
   plan.first_window = first;
@@ -110,49 +108,40 @@ std::optional<Plan> plan_walk(const Problem& conv, std::span<const TileShape> sh
   const int64_t weights = (conv.width + 1) * (lanes + 1),
                 sums = (conv.width + 1) * lanes * (kBlockThreads / kWarp);
   const int floats = most(weights, conv.is_backward() ? sums : 0) * shape->channels;
-  plan.grid = {conv.instances * blocks * tiles, kBlockThreads, floats * int{sizeof(float)}};
+  plan.grid.threads = kBlockThreads, plan.grid.shared_bytes = floats * sizeof(float);
   return plan;
 }
 
-double slots_of(const Plan& plan, const TileShape& shape) {
-  return 1.0 * plan.grid.blocks * kBlockThreads * shape.channels *
-         ceil_div(plan.items, plan.parts * (kBlockThreads >> plan.lane_bits)) *
-         (plan.run + shape.history);
+// The bias's gradient needs every dy to lie in some window of the mirrored convolution.
+bool can_mirror(const Problem& conv) {
+  return conv.pass == Pass::kBackward && conv.is_regular() && conv.pad <= conv.reach() &&
+         conv.out_length <= conv.pad + conv.length && conv.dilation <= conv.length;
 }
 
 }  // namespace
 
 void Family::candidates(const Problem& conv, Gpu, Emit<Plan> emit) {
-  const auto plan = conv.is_backward() ? plan_walk(conv, kBackwardShapes, true)
-                                       : plan_walk(conv, kFpropShapes, false);
+  auto plan = conv.is_backward() ? plan_walk(conv, kBackwardShapes, true)
+                                 : plan_walk(conv, kFpropShapes, false);
   if (plan) emit(*plan);
+  if (can_mirror(conv) && (plan = plan_walk(mirrored(conv), kMirroredShapes, false)))
+    plan->is_mirrored = true, emit(*plan);
 }
 
-void MirroredFamily::candidates(const Problem& conv, Gpu, Emit<Plan> emit) {
-  if (conv.pass != Pass::kBackward || conv.activation.kind != Activation::kNone || conv.has_state ||
-      conv.has_taps)
-    return;
-  // The bias's gradient needs every dy to lie in some window of the mirrored convolution.
-  if (conv.pad > conv.reach() || conv.out_length > conv.pad + conv.length ||
-      conv.dilation > conv.length)
-    return;
-  if (const auto plan = plan_walk(mirrored(conv), kMirroredShapes, false)) emit(*plan);
+Traits Family::traits(const Plan& plan) {
+  return {plan.is_mirrored ? "mirrored" : "plain", {{{"tile", plan.shape}}}};
 }
-
-Traits Family::traits(const Plan& plan) { return {"plain", {{{"tile", plan.shape}}}}; }
-Traits MirroredFamily::traits(const Plan& plan) { return {"mirrored", {{{"tile", plan.shape}}}}; }
 
 Work Family::work(const Problem& conv, const Plan& plan, const Rates& k) {
-  const TileShape& shape =
-      conv.is_backward() ? kBackwardShapes[plan.shape] : kFpropShapes[plan.shape];
-  return work_of(conv, conv.channels_last ? k.last : k.first, plan.grid, plan.parts,
-                 slots_of(plan, shape), conv.width, 1.0 / shape.channels);
-}
-
-Work MirroredFamily::work(const Problem& conv, const Plan& plan, const Rates& k) {
-  const TileShape& shape = kMirroredShapes[plan.shape];
-  return work_of(conv, k.mirrored, plan.grid, plan.parts, slots_of(plan, shape), conv.width,
-                 1.0 / shape.channels + !conv.channels_last);
+  const TileShape& shape = plan.is_mirrored     ? kMirroredShapes[plan.shape]
+                           : conv.is_backward() ? kBackwardShapes[plan.shape]
+                                                : kFpropShapes[plan.shape];
+  const double slots =
+      1.0 * kBlockThreads * shape.channels * (plan.run + shape.history) *
+      ceil_div(plan.items, int64_t{plan.parts} * (kBlockThreads >> plan.lane_bits));
+  const KernelRates& rates = plan.is_mirrored ? k.mirrored : conv.channels_last ? k.last : k.first;
+  return work_of(conv, rates, plan, slots, conv.width,
+                 1.0 / shape.channels + (plan.is_mirrored && !conv.channels_last));
 }
 
 }  // namespace jax_ops::depthwise::register_window

@@ -2,7 +2,7 @@
 // registers.
 #pragma once
 
-#include "ops/conv/depthwise/problem.h"
+#include "ops/conv/depthwise/common/plan.h"
 
 namespace jax_ops::depthwise::register_window {
 
@@ -33,17 +33,17 @@ inline constexpr TileShape kMirroredShapes[] = {{1, 3, 4, 4, 4, 16},
                                                 {18, 32, 1, 16, 2}};
 
 // An item is `run` steps of one dilation phase of one batch row. Each row of a block takes its own.
-struct Plan {
-  device::Grid grid;
+struct Plan : BlockPlan {
   int shape;
   int lane_bits;  // threads across channels
   int run;
   int origin, end;   // the positions that the items cover
   int first_window;  // where output 0's window ends
   int64_t step_bytes;
-  int items, parts;
-  SmallDivider channel_tiles, blocks_per_tile, phases, runs, dilation;
+  int items;
+  SmallDivider phases, runs, dilation;
   SmallDivider width;
+  bool is_mirrored;  // the forward walk of the `mirrored` convolution makes both gradients
 };
 
 // The convolution that takes dy to dx, once its taps are reversed.
@@ -67,18 +67,7 @@ struct Family {
   static void launch(device::Stream, const Plan&, const Arguments&);
 };
 
-// The forward walk of the `mirrored` convolution, which makes both dx and dweight.
-struct MirroredFamily {
-  static constexpr std::string_view kName = "register_window";
-  static constexpr Arch kArch = Arch::kPortable;
-  using Plan = register_window::Plan;
-  using Rates = register_window::Rates;
-  static void candidates(const Problem&, Gpu, Emit<Plan>);
-  static Traits traits(const Plan&);
-  static Work work(const Problem&, const Plan&, const Rates&);
-  static void launch(device::Stream, const Plan&, const Arguments&);
-};
-
+void launch_mirrored(device::Stream, const Plan&, const Arguments&);
 void launch_backward(device::Stream, const Plan&, const Arguments&);
 
 }  // namespace jax_ops::depthwise::register_window

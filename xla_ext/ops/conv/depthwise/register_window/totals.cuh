@@ -1,7 +1,6 @@
 #pragma once
 
 #include "ops/conv/depthwise/register_window/walker.cuh"
-#include "ops/reduce/team.cuh"
 
 namespace jax_ops::depthwise::register_window {
 
@@ -14,7 +13,6 @@ struct Totals {
   template <typename Thread>
   JAX_OPS_DEVICE void store(const Thread& walker, bool reversed = false) {
     const Plan& plan = walker.plan;
-    const reduce::SumPair& sums = walker.arrays.sums;
     const int width = walker.width, tile = V << plan.lane_bits, pitch = tile * (width + 1);
     JAX_OPS_ROLLED
     for (int mask = 1 << plan.lane_bits; mask < kWarp; mask *= 2) {
@@ -41,15 +39,14 @@ struct Totals {
     device::sync_block();
     JAX_OPS_ROLLED
     for (int which = 0; which < 2; ++which) {
-      const int each = which ? 1 : width, count = walker.block_channels() * each;
-      const int64_t first = (walker.instance * walker.conv.channels + walker.first_channel) * each;
-      if (!sums.of[which].data) continue;
+      const int count = walker.block_channels() * (which ? 1 : width);
+      if (!walker.arrays.sums.of[which].data) continue;
       for (int i = device::thread_index(); i < count; i += kBlockThreads) {
         float total = 0;
         JAX_OPS_UNROLL
         for (int warp = 0; warp < kBlockThreads / kWarp; ++warp)
           total += staged[warp * pitch + which * tile * width + i];
-        reduce::store_sum(sums.of[which], walker.part, first + i, total);
+        walker.store_gradient(which, walker.first_channel, i, total);
       }
     }
   }

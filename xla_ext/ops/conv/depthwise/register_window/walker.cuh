@@ -5,9 +5,8 @@
 // counted back from the newest input: tap r of step u reads window[H + u - r].
 #pragma once
 
-#include "device/pack.cuh"
+#include "ops/conv/depthwise/common/block.cuh"
 #include "ops/conv/depthwise/register_window/plan.h"
-#include "ops/conv/epilogue.cuh"
 
 namespace jax_ops::depthwise::register_window {
 
@@ -64,7 +63,7 @@ struct Path {
 // With channels first, a block has one channel, and adjacent threads take adjacent phases of the
 // dilation instead.
 template <typename T, int kMinWidth, int H, int V, int U>
-class Walker {
+class Walker : public Block {
  public:
   using Counts = Pack<uint8_t, U>;
 
@@ -75,21 +74,16 @@ class Walker {
     bool first_run;
   };
 
-  const Convolution& conv;
   const Plan& plan;
-  const Arrays& arrays;
-  int instance, part, lane, row, rows, width;
+  int lane, row, rows, width;
   int first_channel, channel;
   float weights[H + 1][V], bias[V], window[(H + U) * V];
 
   JAX_OPS_DEVICE Walker(const Convolution& conv, const Plan& plan, const Arrays& arrays)
-      : conv(conv), plan(plan), arrays(arrays), width(static_cast<int>(conv.width)) {
-    const auto [rest, tile] = plan.channel_tiles.divide(device::block_index());
-    const auto [quotient, remainder] = plan.blocks_per_tile.divide(rest);
-    instance = quotient, part = remainder;
+      : Block(conv, plan, arrays), plan(plan), width(conv.width) {
     lane = device::thread_index() & ((1 << plan.lane_bits) - 1);
     row = device::thread_index() >> plan.lane_bits, rows = kBlockThreads >> plan.lane_bits;
-    first_channel = (tile << plan.lane_bits) * V, channel = first_channel + lane * V;
+    first_channel = (channel_tile << plan.lane_bits) * V, channel = first_channel + lane * V;
   }
 
   JAX_OPS_DEVICE int block_channels() const {
@@ -100,16 +94,13 @@ class Walker {
   JAX_OPS_DEVICE void load_parameters(bool reversed = false) {
     float* staged = device::shared<float>();
     const int pitch = (V << plan.lane_bits) + V, count = block_channels();
-    const int64_t start = instance * arrays.weight.instance_stride + int64_t{first_channel} * width;
     constexpr int kRounds = ceil_div((H + 1) * V * kWarp, kBlockThreads);
     float fetched[kRounds], offset = 0;
     const int me = device::thread_index();
     JAX_OPS_UNROLL
-    for (int i = 0; i < kRounds; ++i) {
-      const int index = least(me + i * kBlockThreads, count * width - 1);
-      fetched[i] = load_as<float>(arrays.weight.data, arrays.weight.type, start + index);
-    }
-    if (me < count) offset = load_bias<float>(arrays.bias, instance, first_channel + me);
+    for (int i = 0; i < kRounds; ++i)
+      fetched[i] = weight(first_channel, least(me + i * kBlockThreads, count * width - 1));
+    if (me < count) offset = load_bias<float>(arrays.epilogue, instance, first_channel + me);
     JAX_OPS_UNROLL
     for (int i = 0; i < kRounds; ++i) {
       const auto [c, k] = plan.width.divide(me + i * kBlockThreads);

@@ -1,12 +1,11 @@
 // Channels first, with rows so short that a thread takes whole ones. Adjacent channels are adjacent
 // in memory, so a block moves them through shared memory as one span, and a thread keeps its
-// channel from one batch row to the next. The weights sit in fixed places, one for each offset.
+// channel from one batch row to the next.
 #pragma once
 
 #include "device/span.cuh"
+#include "ops/conv/depthwise/common/block.cuh"
 #include "ops/conv/depthwise/short_rows/plan.h"
-#include "ops/conv/epilogue.cuh"
-#include "ops/reduce/team.cuh"
 
 namespace jax_ops::depthwise::short_rows {
 
@@ -51,7 +50,7 @@ struct ShortRow {
 };
 
 template <typename T>
-class ShortBlock {
+class ShortBlock : public Block {
  public:
   static constexpr int U = kShortReach, kPlaces = 2 * U + 1;
 
@@ -62,32 +61,25 @@ class ShortBlock {
     T* buffers;
   };
 
-  const Convolution& conv;
   const Plan& plan;
-  int instance, part, first_channel, channels, member, lane;
+  int first_channel, channels, member, lane;
   float weights[kPlaces], bias;
 
   JAX_OPS_DEVICE ShortBlock(const Convolution& conv, const Plan& plan, const Arrays& arrays)
-      : conv(conv), plan(plan) {
-    const auto [rest, tile] = plan.channel_tiles.divide(device::block_index());
-    const auto [quotient, remainder] = plan.blocks_per_tile.divide(rest);
+      : Block(conv, plan, arrays),
+        plan(plan),
+        first_channel(channel_tile * plan.channels.divisor()) {
     const auto [row, column] = plan.channels.divide(device::thread_index());
-    instance = quotient, part = remainder, member = row, lane = column;
-    first_channel = tile * plan.channels.divisor();
+    member = row, lane = column;
     channels = least(plan.channels.divisor(), int(conv.channels) - first_channel);
     const int channel = first_channel + least(lane, channels - 1);
-    const int64_t first = instance * arrays.weight.instance_stride + channel * conv.width;
     JAX_OPS_UNROLL
-    for (int place = 0; place < kPlaces; ++place) {
-      weights[place] = in_use(place) ? load_as<float>(arrays.weight.data, arrays.weight.type,
-                                                      first + tap_at(place))
-                                     : 0;
-    }
-    bias = load_bias<float>(arrays.bias, instance, channel);
+    for (int place = 0; place < kPlaces; ++place)
+      weights[place] = plan.places.in_use(place) ? weight(channel, tap_at(place)) : 0;
+    bias = load_bias<float>(arrays.epilogue, instance, channel);
   }
 
   JAX_OPS_DEVICE int tap_at(int place) const { return place - U + int(conv.pad); }
-  JAX_OPS_DEVICE bool in_use(int place) const { return plan.places >> place & 1; }
 
   JAX_OPS_DEVICE Signal operand(const Operand& array, int length, int slot) const {
     return {const_cast<T*>(array.of<T>(instance)), length,
@@ -100,7 +92,7 @@ class ShortBlock {
 
   // The block's tiles begin at batch rows first_row(), first_row() + row_step(), ...
   JAX_OPS_DEVICE int first_row() const { return part * plan.rows << plan.span_bits; }
-  JAX_OPS_DEVICE int row_step() const { return int(plan.parts) * plan.rows << plan.span_bits; }
+  JAX_OPS_DEVICE int row_step() const { return plan.parts * plan.rows << plan.span_bits; }
 
   JAX_OPS_DEVICE void load(const Signal& signal, int row) const {
     with_span(signal, row, [&](T* buffer, T* first, int count, Team team) {
@@ -129,14 +121,13 @@ class ShortBlock {
     }
   }
 
-  // Calls visit(place, u) for each place in use. The others are skipped, not weighted by zero,
-  // which would spread a NaN.
+  // Calls visit(place, u) for each place in use.
   template <typename Visit>
   JAX_OPS_DEVICE void each_tap(Visit visit) const {
     JAX_OPS_UNROLL
     for (int place = 0; place < kPlaces; ++place) {
-      if (plan.places >> place == 0) break;
-      if (!in_use(place)) continue;
+      if (plan.places.ends_before(place)) break;
+      if (!plan.places.in_use(place)) continue;
       JAX_OPS_UNROLL
       for (int u = 0; u < U; ++u) visit(place, u);
     }
@@ -187,8 +178,8 @@ struct FpropKernel {
           JAX_OPS_UNROLL
           for (float& sum : sums) sum = me.bias;
           me.each_tap([&](int place, int u) { sums[u] += me.weights[place] * window[u + place]; });
-          activate<U>(conv.activation, sums);
-          outputs.write(position, sums);
+          const auto store = [&](void*, const float* values) { outputs.write(position, values); };
+          finish<U>(arrays.epilogue, sums, store, arrays.y);
         }
       });
       device::sync_block();
@@ -198,7 +189,7 @@ struct FpropKernel {
   }
 };
 
-// With no activation.
+// For a bare epilogue.
 template <typename T, int>
 struct BackwardKernel {
   static constexpr int kThreads = kBlockThreads, kMinBlocks = 6, U = kShortReach;
@@ -213,14 +204,13 @@ struct BackwardKernel {
     device::sync_block();
     reduce::sum_rows(totals, me.member, plan.rows, plan.channels.divisor());
     if (me.member != 0 || me.lane >= me.channels) return;
-    const int64_t channel = me.instance * conv.channels + me.first_channel + me.lane;
-    const auto& [dweight, dbias] = arrays.sums.of;
+    const int channel = me.first_channel + me.lane;
     JAX_OPS_UNROLL
     for (int place = 0; place < kPlaces; ++place) {
-      if (dweight.data && me.in_use(place))
-        reduce::store_sum(dweight, me.part, channel * conv.width + me.tap_at(place), totals[place]);
+      if (plan.places.in_use(place))
+        me.store_gradient(false, channel, me.tap_at(place), totals[place]);
     }
-    if (dbias.data) reduce::store_sum(dbias, me.part, channel, totals[kPlaces]);
+    me.store_gradient(true, channel, 0, totals[kPlaces]);
   }
 
   JAX_OPS_DEVICE void operator()() const {

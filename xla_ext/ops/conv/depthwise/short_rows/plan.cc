@@ -15,8 +15,7 @@ constexpr int64_t kShortBlocks = 2112;
 
 std::optional<Plan> plan_of(const Problem& conv) {
   if (conv.channels_last || !is_plain(conv) || conv.stride != 1 || conv.dilation != 1) return {};
-  if (conv.has_state || conv.has_taps) return {};
-  if (conv.is_backward() && conv.activation.kind != Activation::kNone) return {};
+  if (!conv.is_regular()) return {};
   if (conv.pad > kShortReach || conv.reach() - conv.pad > kShortReach) return {};
   const int64_t length = most(conv.length, conv.out_length);
   if (length * conv.element_bytes > kShortRowBytes) return {};
@@ -39,16 +38,14 @@ std::optional<Plan> plan_of(const Problem& conv) {
   const int64_t tiles = ceil_div(spans, 1 << plan.span_bits);
   int64_t blocks = ceil_div(kShortBlocks, columns);
   if (conv.is_backward()) blocks = least(blocks, conv.max_parts);
-  plan.parts = ceil_div(tiles, ceil_div(tiles, blocks));
+  plan.deal(conv, tiles_across, ceil_div(tiles, ceil_div(tiles, blocks)));
   plan.room = room / conv.element_bytes;
-  plan.places = ((1 << conv.width) - 1) << (kShortReach - conv.pad);
+  plan.places = {kShortReach - conv.pad, conv.width, 1};
   plan.channels = SmallDivider(channels);
-  plan.channel_tiles = SmallDivider(tiles_across);
-  plan.blocks_per_tile = SmallDivider(plan.parts);
   constexpr int64_t kTotalsBytes = (2 * kShortReach + 2) * kBlockThreads * sizeof(float);
   const int64_t buffer = room << plan.span_bits;
-  plan.grid = {columns * plan.parts, kBlockThreads,
-               int(conv.is_backward() ? most(3 * buffer, kTotalsBytes) : 2 * buffer)};
+  plan.grid.threads = kBlockThreads;
+  plan.grid.shared_bytes = conv.is_backward() ? most(3 * buffer, kTotalsBytes) : 2 * buffer;
   return plan;
 }
 
@@ -62,10 +59,10 @@ Traits Family::traits(const Plan&) { return {}; }
 
 Work Family::work(const Problem& conv, const Plan& plan, const Rates& k) {
   const int64_t length = most(conv.length, conv.out_length),
-                spans = round_up(ceil_div(conv.batch, plan.rows), plan.parts << plan.span_bits);
-  const double slots =
-      1.0 * plan.grid.blocks / plan.parts * spans * kBlockThreads * round_up(length, 4);
-  return work_of(conv, k.rows, plan.grid, plan.parts, slots, conv.width,
+                spans = round_up(ceil_div(conv.batch, plan.rows),
+                                 int64_t{plan.parts} << plan.span_bits);
+  const double slots = 1.0 * spans / plan.parts * kBlockThreads * round_up(length, 4);
+  return work_of(conv, k.rows, plan, slots, conv.width,
                  std::gcd<int64_t>(conv.length * conv.element_bytes / 4, kWarp));
 }
 

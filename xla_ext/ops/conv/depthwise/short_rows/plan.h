@@ -1,7 +1,7 @@
 // Channels first, with rows so short that a thread takes whole ones.
 #pragma once
 
-#include "ops/conv/depthwise/problem.h"
+#include "ops/conv/depthwise/common/plan.h"
 
 namespace jax_ops::depthwise::short_rows {
 
@@ -10,14 +10,12 @@ inline constexpr int kShortReach = 4;  // how far taps may lie from their output
 
 // A span gives each thread a row: it is some channels of one batch row, or all of several. A tile
 // is 2^span_bits spans, and a block takes every `parts`th tile of its channels.
-struct Plan {
-  device::Grid grid;
-  int64_t parts;
+struct Plan : BlockPlan {
   int rows;  // of the batch, in a span
   int span_bits;
-  int room;         // elements of shared memory for a span
-  uint32_t places;  // a bit for each that has a tap
-  SmallDivider channels, channel_tiles, blocks_per_tile;
+  int room;  // elements of shared memory for a span
+  Places places;
+  SmallDivider channels;
 };
 
 struct Rates;

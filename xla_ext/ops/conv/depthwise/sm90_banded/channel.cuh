@@ -5,8 +5,6 @@
 #pragma once
 
 #include "ops/conv/depthwise/sm90_banded/tile.cuh"
-#include "ops/conv/epilogue.cuh"
-#include "ops/reduce/team.cuh"
 
 namespace jax_ops::depthwise::sm90_banded {
 
@@ -27,23 +25,23 @@ struct BandedChannel {
   const Convolution& conv;
   const Plan& plan;
   const Arrays& arrays;
-  BandedBlock block;
+  Block block;
   int line, lane;
 
-  JAX_OPS_DEVICE int channel() const { return block.first_channel + channel_of_line(line); }
+  JAX_OPS_DEVICE int channel() const {
+    return block.channel_tile * kBandChannels + channel_of_line(line);
+  }
   JAX_OPS_DEVICE bool exists() const { return channel() < int(conv.channels); }
 
   // A channel that does not exist has the last one's, so that no branch holds up the loads.
   JAX_OPS_DEVICE float weight(int tap) const {
-    return load_as<float>(arrays.weight.data, arrays.weight.type,
-                          block.instance * arrays.weight.instance_stride +
-                              least(channel(), int(conv.channels) - 1) * int(conv.width) + tap);
+    return block.weight(least(channel(), int(conv.channels) - 1), tap);
   }
 
   // A backward pass adds one only if it has no x, and so is a transposed convolution.
   JAX_OPS_DEVICE float bias() const {
     return exists() && !(kBackward && arrays.x.data)
-               ? load_bias<float>(arrays.bias, block.instance, channel())
+               ? load_bias<float>(arrays.epilogue, block.instance, channel())
                : 0;
   }
 
@@ -136,10 +134,11 @@ struct BandedChannel {
           sums[i] += factor * element(windows, first + i % 2 * 2 * kBandChunk + i / 2 * 8);
       }
     }
-    if (!kBackward && !JAX_OPS_LIKELY(conv.activation.kind == Activation::kNone))
-      activate<8>(conv.activation, sums);
-    device::sync_warp();
-    device::stmatrix_rounded<T, true>(to + row_offset(), sums);
+    const auto store = [&](void* line, const float* values) {
+      device::sync_warp();
+      device::stmatrix_rounded<T, true>(static_cast<char*>(line) + row_offset(), values);
+    };
+    kBackward ? store(to, sums) : finish<8>(arrays.epilogue, sums, store, to, nullptr);
   }
 
   // `first` is the position in dy at which the windows begin. Only where they reach past dy's ends
@@ -186,11 +185,9 @@ struct BandedChannel {
   // A tap's sum lies along a diagonal. `staged` has room for the totals' rows.
   JAX_OPS_DEVICE void store_totals(const Totals& totals, float* staged) const {
     if (!exists()) return;
-    const auto& [weights, biases] = arrays.sums.of;
-    const int64_t index = block.instance * conv.channels + channel();
     const float bias = reduce::sum_lanes(totals.bias[0] + totals.bias[2], 4);
-    if (biases.data && lane == 0) reduce::store_sum(biases, block.part, index, bias);
-    if (!weights.data) return;
+    if (lane == 0) block.store_gradient(true, channel(), 0, bias);
+    if (!arrays.sums.of[0].data) return;
     constexpr int kRows = kSteps * kBandChunk;
     device::sync_warp();
     JAX_OPS_UNROLL
@@ -203,7 +200,7 @@ struct BandedChannel {
       JAX_OPS_UNROLL
       for (int m = 0; m < 8; ++m)
         total += staged[m * (kRows + 1) + plan.first_place + tap * plan.tap_step];
-      reduce::store_sum(weights, block.part, index * conv.width + tap, total);
+      block.store_gradient(false, channel(), tap, total);
     }
   }
 };

@@ -26,10 +26,10 @@ struct Kernel {
   Arrays arrays;
 
   JAX_OPS_DEVICE void operator()() const {
-    const BandedBlock block(plan);
+    const Block block(conv, plan, arrays);
     const int warp = device::from_lane(device::thread_index() / kWarp, 0),
               lane = device::thread_index() & (kWarp - 1);
-    const Copier copier{conv, block.first_channel, warp, lane};
+    const Copier copier{conv, block.channel_tile * kBandChannels, warp, lane};
     const auto channel = [&](int i) {
       return Channel{conv, plan, arrays, block, 2 * warp + i, lane};
     };
@@ -56,7 +56,7 @@ struct Kernel {
                      plan.length);
     };
 
-    const int parts = plan.blocks_per_tile.divisor();
+    const int parts = plan.parts;
     int item = block.part, now = 0;
     load(item);
     const float biases[] = {channel(0).bias(), channel(1).bias()};

@@ -28,8 +28,7 @@ std::optional<Plan> plan_of(const Problem& conv) {
   if (conv.pass == Pass::kStep || conv.element_bytes != 2 || conv.stride != 1 ||
       conv.channels != conv.out_channels)
     return {};
-  if (conv.has_state || conv.has_taps || conv.batch == 0 || conv.length == 0) return {};
-  if (conv.is_backward() && conv.activation.kind != Activation::kNone) return {};
+  if (!conv.is_regular() || conv.batch == 0 || conv.length == 0) return {};
   // Sums of float16 numbers cannot reach every weight of another type.
   if (conv.type == Type::kF16 && conv.weight_type != conv.type) return {};
   const int64_t longest = most(conv.length, conv.out_length);
@@ -59,10 +58,10 @@ std::optional<Plan> plan_of(const Problem& conv) {
   constexpr int kHalfSharedBytes = 113 * 1024;
   const int blocks = conv.is_backward() || shared_bytes > kHalfSharedBytes ? 1 : 2;
   plan.items = conv.batch * tiles, plan.position_tiles = SmallDivider(tiles);
-  plan.parts = count_parts(plan.items, columns, blocks * kNominalMultiprocessors,
-                           conv.is_backward() ? conv.max_parts : plan.items);
-  plan.channel_tiles = SmallDivider(channel_tiles), plan.blocks_per_tile = SmallDivider(plan.parts);
-  plan.grid = {columns * plan.parts, kBandThreads, shared_bytes};
+  plan.deal(conv, channel_tiles,
+            count_parts(plan.items, columns, blocks * kNominalMultiprocessors,
+                        conv.is_backward() ? conv.max_parts : plan.items));
+  plan.grid.threads = kBandThreads, plan.grid.shared_bytes = shared_bytes;
   return plan;
 }
 
@@ -75,10 +74,9 @@ void Family::candidates(const Problem& conv, Gpu, Emit<Plan> emit) {
 Traits Family::traits(const Plan& plan) { return {"", {{{"tile", plan.shape}}}}; }
 
 Work Family::work(const Problem& conv, const Plan& plan, const Rates& k) {
-  const double slots =
-      1.0 * plan.grid.blocks * ceil_div(plan.items, plan.parts) * kBandChannels * kBandPositions;
+  const double slots = 1.0 * ceil_div(plan.items, plan.parts) * kBandChannels * kBandPositions;
   const int steps = kBandSteps[plan.shape];
-  return work_of(conv, k.bands, plan.grid, plan.parts, slots, steps, steps * (plan.terms - 1));
+  return work_of(conv, k.bands, plan, slots, steps, steps * (plan.terms - 1));
 }
 
 }  // namespace jax_ops::depthwise::sm90_banded

@@ -2,7 +2,7 @@
 // matrix, so the tensor cores can make it.
 #pragma once
 
-#include "ops/conv/depthwise/problem.h"
+#include "ops/conv/depthwise/common/plan.h"
 
 namespace jax_ops::depthwise::sm90_banded {
 
@@ -43,13 +43,11 @@ struct BandLayout {
 
 // The kernel takes windows of a `source`, x or dy, to a result, y or dx. A tile's windows begin
 // `lead` before it, and tap k lies `first_place + k * tap_step` into a window.
-struct Plan {
-  device::Grid grid;
+struct Plan : BlockPlan {
   int shape, terms;
   int source_length, length, lead, first_place, tap_step;
   int items;
-  int64_t parts;
-  SmallDivider channel_tiles, blocks_per_tile, position_tiles, dilation;
+  SmallDivider position_tiles, dilation;
 };
 
 struct Rates;

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "device/hopper.cuh"
-#include "device/pack.cuh"
+#include "ops/conv/depthwise/common/block.cuh"
 #include "ops/conv/depthwise/sm90_banded/plan.h"
 
 namespace jax_ops::depthwise::sm90_banded {
@@ -11,16 +11,6 @@ namespace jax_ops::depthwise::sm90_banded {
 // With channels last a lane has a vector of them, and turning a warp's vectors puts them in this
 // order.
 JAX_OPS_DEVICE int channel_of_line(int line) { return line % 8 / 2 * 8 + line / 8 * 2 + line % 2; }
-
-struct BandedBlock {
-  int instance, part, first_channel;
-
-  JAX_OPS_DEVICE explicit BandedBlock(const Plan& plan) {
-    const auto [tiles_before, channel_tile] = plan.channel_tiles.divide(device::block_index());
-    const auto [own_instance, own_part] = plan.blocks_per_tile.divide(tiles_before);
-    instance = own_instance, part = own_part, first_channel = channel_tile * kBandChannels;
-  }
-};
 
 struct BandedTile {
   int row, position;

@@ -1,6 +1,5 @@
 #pragma once
 
-#include "device/pack.cuh"
 #include "ops/conv/depthwise/step/plan.h"
 #include "ops/conv/epilogue.cuh"
 
@@ -67,7 +66,7 @@ struct AnyWidthKernel {
         const int tap = dilation.quotient(least(first + i, kept));
         weights[i] = load_as<Acc>(arrays.weight.data, arrays.weight.type, first_weight + tap);
       }
-      bias = load_bias<Acc>(arrays.bias, instance, channel);
+      bias = load_bias<Acc>(arrays.epilogue, instance, channel);
       JAX_OPS_UNROLL
       for (int i = 0; i < kBatch; ++i) {
         const int position = first + i;
@@ -92,11 +91,12 @@ struct AnyWidthKernel {
                    rows);
     JAX_OPS_UNROLL
     for (int r = 0; r < kRows; ++r) sums[r] += bias;
-    activate<kRows>(conv.activation, sums);
-    T* y = static_cast<T*>(arrays.y) + rows_before * channels + channel;
-    JAX_OPS_UNROLL
-    for (int r = 0; r < kRows; ++r, y += channels)
-      Pack<T, 1>::of(sums + r).store_if(live && r < rows, y);
+    const auto store = from_registers<T, 1>([&](T* y, auto visit) {
+      y += rows_before * channels + channel;
+      JAX_OPS_UNROLL
+      for (int r = 0; r < kRows; ++r, y += channels) visit(r, live && r < rows, y);
+    });
+    finish<kRows>(arrays.epilogue, sums, store, arrays.y);
   }
 };
 

@@ -1,6 +1,5 @@
 #pragma once
 
-#include "device/pack.cuh"
 #include "ops/conv/depthwise/step/plan.h"
 #include "ops/conv/epilogue.cuh"
 
@@ -63,7 +62,8 @@ struct FewTapsKernel {
           live, arrays.state.of<T>(instance) + row * (channels * kKept) + (start + i * step));
     pieces[kKept].load_if(live, arrays.x.of<T>(instance) + row * channels + channel);
     const Parameters<V * K> fetched_weights(arrays.weight, instance, channel * K, live);
-    const Parameters<V> fetched_bias(arrays.bias, instance, channel, live && arrays.bias.data);
+    const Operand& bias = arrays.epilogue.bias;
+    const Parameters<V> fetched_bias(bias, instance, channel, live && bias.data);
 
     const int64_t rows_before = instance * conv.batch + row;
     T* next = next_state + rows_before * (channels * kKept);
@@ -87,11 +87,11 @@ struct FewTapsKernel {
 
     float weights[V * K], sums[V];
     fetched_weights.unpack(arrays.weight.type, weights);
-    fetched_bias.unpack(arrays.bias.type, sums);
+    fetched_bias.unpack(bias.type, sums);
     JAX_OPS_UNROLL
     for (int i = 0; i < V * K; ++i) sums[i / K] += weights[i] * pieces[i % K][i / K];
-    activate<V>(conv.activation, sums);
-    Piece::of(sums).store_if(live, static_cast<T*>(arrays.y) + rows_before * channels + channel);
+    finish<V>(arrays.epilogue, sums, pack_at<T, V>(rows_before * channels + channel, live),
+              arrays.y);
   }
 
   // The warp's run, as far as `count`, passes through shared memory so that stores fill their

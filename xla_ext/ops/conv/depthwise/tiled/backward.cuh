@@ -1,7 +1,6 @@
 #pragma once
 
 #include "ops/conv/depthwise/tiled/slice.cuh"
-#include "ops/reduce/team.cuh"
 
 namespace jax_ops::depthwise::tiled {
 
@@ -93,13 +92,11 @@ struct BackwardKernel {
     const int fastest = plan.sums.fastest.divisor(), slowest = fastest * plan.sums.phases.divisor();
     const int per_out = kChannelsLast ? 1 : slowest;
     const int per_slice = kChannelsLast ? slowest : 1;
-    const int64_t first_out = block.instance * conv.out_channels + block.first_out;
     const int weights = block.outs * int(conv.width);
     JAX_OPS_ROLLED
     for (int i = device::thread_index(); i < weights + block.outs; i += device::thread_count()) {
       const bool is_bias = i >= weights;
-      const reduce::Sums& sums = arrays.sums.of[is_bias];
-      if (!sums.data) continue;
+      if (!arrays.sums.of[is_bias].data) continue;
       const auto [out, tap] = is_bias ? SmallDivider::Result{i - weights, 0} : plan.width.divide(i);
       const auto [in_phase, phase] = plan.stride.divide(tap);
       const int tap_group = in_phase / plan.summed_taps * int(conv.stride) + phase;
@@ -112,8 +109,7 @@ struct BackwardKernel {
       JAX_OPS_UNROLL_BY_4
       for (int slice = 0; slice < plan.slices; ++slice)
         total += from[slice * per_slice * kTiledTotals];
-      reduce::store_sum(sums, block.part, is_bias ? first_out + out : first_out * conv.width + i,
-                        total);
+      block.store_gradient(is_bias, block.first_out, is_bias ? out : i, total);
     }
   }
 
@@ -121,14 +117,14 @@ struct BackwardKernel {
     const Block block(conv, plan, arrays);
     TiledTotals totals = {};
     JAX_OPS_ROLLED
-    for (int index = block.part; index < plan.tiles; index += int(plan.parts)) {
+    for (int index = block.part; index < plan.tiles; index += plan.parts) {
       const Tile tile = block.tile(index);
       const auto x = block.inputs(plan.x, tile, arrays.x.instance_stride);
       const auto dy = block.outputs(tile, arrays.dy.instance_stride);
       if (arrays.sums.of[0].data) x.load(arrays.x.data);
       dy.load(arrays.dy.data);
       if (arrays.dx && index == block.part) block.stage_parameters(!arrays.x.data);
-      block.await_windows();
+      await_spans();
 
       const auto dx = block.inputs(plan.dx, tile, true);
       if (plan.fused) {

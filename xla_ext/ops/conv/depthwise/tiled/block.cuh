@@ -1,6 +1,7 @@
 // What the tiled forward and backward kernels share.
 #pragma once
 
+#include "ops/conv/depthwise/common/block.cuh"
 #include "ops/conv/depthwise/tiled/window.cuh"
 
 namespace jax_ops::depthwise::tiled {
@@ -39,7 +40,7 @@ using TiledTotals = float[kTiledTotals];
 JAX_OPS_DEVICE constexpr int bias_total(int out) { return kManyTaps - out; }
 
 template <typename T, bool kChannelsLast>
-struct TiledBlock {
+struct TiledBlock : Block {
   using Signal = Window<T, kChannelsLast>;
   static constexpr int kRun = tiled_run(sizeof(T));
 
@@ -51,18 +52,12 @@ struct TiledBlock {
     int channel, phase, piece;
   };
 
-  const Convolution& conv;
   const Plan& plan;
-  const Arrays& arrays;
-  int instance, part, first_channel, first_out;
+  int first_channel, first_out;
   int channels, outs;  // of the tile's, those that exist
 
   JAX_OPS_DEVICE TiledBlock(const Convolution& conv, const Plan& plan, const Arrays& arrays)
-      : conv(conv), plan(plan), arrays(arrays) {
-    const auto [rest, column] = plan.channel_tiles.divide(device::block_index());
-    const auto [quotient, remainder] = plan.blocks_per_tile.divide(rest);
-    instance = quotient, part = remainder;
-    first_channel = column * plan.channels;
+      : Block(conv, plan, arrays), plan(plan), first_channel(channel_tile * plan.channels) {
     channels = least(plan.channels, int(conv.channels) - first_channel);
     first_out = first_channel * plan.multiplier.divisor();
     outs = channels * plan.multiplier.divisor();
@@ -101,15 +96,12 @@ struct TiledBlock {
 
   JAX_OPS_DEVICE void stage_parameters(bool biased) const {
     constexpr int kBatch = 4;
-    const Operand& weight = arrays.weight;
-    const int64_t first = instance * weight.instance_stride + first_out * conv.width;
     const int count = outs * int(conv.width), threads = device::thread_count();
     JAX_OPS_ROLLED
     for (int i = device::thread_index() * kBatch; i < count; i += threads * kBatch) {
       float values[kBatch];
       JAX_OPS_UNROLL
-      for (int j = 0; j < kBatch; ++j)
-        values[j] = load_as<float>(weight.data, weight.type, first + least(i + j, count - 1));
+      for (int j = 0; j < kBatch; ++j) values[j] = weight(first_out, least(i + j, count - 1));
       JAX_OPS_UNROLL
       for (int j = 0; j < kBatch; ++j) {
         const auto [out, tap] = plan.width.divide(i + j);
@@ -120,7 +112,7 @@ struct TiledBlock {
     // From the last thread down, since the first ones wait for edges and weights.
     JAX_OPS_ROLLED
     for (int out = threads - 1 - device::thread_index(); out < outs; out += threads)
-      bias(out) = biased ? load_bias<float>(arrays.bias, instance, first_out + out) : 0;
+      bias(out) = biased ? load_bias<float>(arrays.epilogue, instance, first_out + out) : 0;
   }
 
   // Applies one phase of an output channel's weights.
@@ -128,12 +120,6 @@ struct TiledBlock {
     float unused = 0;
     correlate<kRun>(signal, Strided<float>{weights(out, phase), 1},
                     plan.phase_taps - (phase >= plan.full_phases), sums, unused);
-  }
-
-  static JAX_OPS_DEVICE void await_windows() {
-    device::cp_async_commit();
-    device::cp_async_wait(0);
-    device::sync_block();
   }
 };
 

@@ -1,7 +1,6 @@
 #pragma once
 
 #include "ops/conv/depthwise/tiled/block.cuh"
-#include "ops/conv/epilogue.cuh"
 
 namespace jax_ops::depthwise::tiled {
 
@@ -20,13 +19,13 @@ struct FpropKernel {
     const Block block(conv, plan, arrays);
     const int stride = conv.stride, phases = least<int>(stride, conv.width);
     JAX_OPS_ROLLED
-    for (int index = block.part; index < plan.tiles; index += int(plan.parts)) {
+    for (int index = block.part; index < plan.tiles; index += plan.parts) {
       const auto tile = block.tile(index);
       const auto x = block.inputs(plan.x, tile, arrays.x.instance_stride);
       const auto y = block.outputs(tile, true);
       x.load(arrays.x.data);
       if (index == block.part) block.stage_parameters(true);
-      block.await_windows();
+      await_spans();
 
       JAX_OPS_ROLLED
       for (int run = device::thread_index(); run < plan.runs.count; run += device::thread_count()) {
@@ -40,8 +39,8 @@ struct FpropKernel {
         JAX_OPS_ROLLED
         for (int phase = 0; phase < phases; ++phase)
           block.filter(x.at(channel, output * stride + phase, stride), out, phase, sums);
-        activate<kRun>(conv.activation, sums);
-        y.at(out, output, 1).write(sums);
+        const auto store = [&](void*, const float*) { y.at(out, output, 1).write(sums); };
+        finish<kRun>(arrays.epilogue, sums, store, arrays.y);
       }
       device::sync_block();
       y.store(arrays.y);

@@ -158,7 +158,8 @@ class Planner {
     int64_t parts = clamped(plan_.tiles / repaying, ceil_div(kBusyBlocks, columns()),
                             ceil_div(blocks, columns()));
     if (conv_.makes_sums()) parts = least(parts, conv_.max_parts);
-    plan_.parts = ceil_div(plan_.tiles, ceil_div(plan_.tiles, parts));
+    plan_.deal(conv_, ceil_div(conv_.channels, plan_.channels),
+               ceil_div(plan_.tiles, ceil_div(plan_.tiles, parts)));
     if (columns() > INT32_MAX / plan_.parts) return {};
 
     if (conv_.makes_sums()) {
@@ -170,13 +171,10 @@ class Planner {
       plan_.sums = deal(owners, tap_groups_, plan_.slices);
       used_ = most<int64_t>(used_, threads_ * kTiledTotals * sizeof(float));
     }
-    plan_.channel_tiles = SmallDivider(ceil_div(conv_.channels, plan_.channels));
-    plan_.blocks_per_tile = SmallDivider(plan_.parts);
     plan_.tiles_per_row = SmallDivider(tiles_per_row());
     plan_.multiplier = SmallDivider(multiplier_);
     plan_.stride = SmallDivider(conv_.stride);
     plan_.width = SmallDivider(conv_.width);
-    plan_.grid.blocks = columns() * plan_.parts;
     plan_.grid.shared_bytes = used_;
     return plan_;
   }
@@ -192,8 +190,7 @@ std::optional<Plan> plan_of(const Problem& conv) {
   if (conv.pass == Pass::kStep || conv.type == Type::kF64 || conv.dilation != 1 ||
       conv.stride > kMaxTiledStride)
     return {};
-  if (conv.has_state || conv.has_taps) return {};
-  if (conv.is_backward() && conv.activation.kind != Activation::kNone) return {};
+  if (!conv.is_regular()) return {};
   for (int64_t count : {conv.batch, conv.out_channels, conv.length, conv.out_length * conv.stride,
                         conv.width, std::abs(conv.pad) + 1}) {
     if (count < 1 || count > kMaxCount) return {};
@@ -214,10 +211,10 @@ void Family::candidates(const Problem& conv, Gpu, Emit<Plan> emit) {
 Traits Family::traits(const Plan&) { return {}; }
 
 Work Family::work(const Problem& conv, const Plan& plan, const Rates& k) {
-  const double slots = 1.0 * plan.grid.blocks * ceil_div(plan.tiles, plan.parts) *
-                       round_up(plan.runs.count, kWarp) * tiled_run(conv.element_bytes);
+  const double slots = 1.0 * ceil_div(plan.tiles, plan.parts) * round_up(plan.runs.count, kWarp) *
+                       tiled_run(conv.element_bytes);
   const double taps = conv.is_backward() ? plan.phase_taps * plan.multiplier.divisor() : conv.width;
-  return work_of(conv, conv.channels_last ? k.last : k.first, plan.grid, plan.parts, slots, taps,
+  return work_of(conv, conv.channels_last ? k.last : k.first, plan, slots, taps,
                  conv.is_backward() ? conv.makes_sums() * (2 - plan.fused) : conv.stride);
 }
 

@@ -2,7 +2,7 @@
 // shared memory as it is, and every phase of the stride is then a correlation of stride 1.
 #pragma once
 
-#include "ops/conv/depthwise/problem.h"
+#include "ops/conv/depthwise/common/plan.h"
 
 namespace jax_ops::depthwise::tiled {
 
@@ -41,13 +41,11 @@ struct TiledTasks {
 
 // A block keeps its channels, and takes every `parts`th tile of their batch rows. Tiles are
 // measured in outputs, each of which stands for `stride` positions of the padded input.
-struct Plan {
-  device::Grid grid;
-  int64_t parts;
+struct Plan : BlockPlan {
   int channels, outputs;  // of a tile
   int origin, end;        // the outputs that a row's tiles cover
   int tiles;
-  SmallDivider channel_tiles, blocks_per_tile, tiles_per_row, multiplier, stride, width;
+  SmallDivider tiles_per_row, multiplier, stride, width;
 
   // Shared memory begins with each output channel's weights, phase by phase, and then its bias.
   int phase_taps, full_phases;  // the other phases have a tap less

@@ -1,8 +1,7 @@
 // Moves a tile between global and shared memory in aligned vectors, wherever its lines begin.
 #pragma once
 
-#include "device/matrix.cuh"
-#include "device/pack.cuh"
+#include "device/span.cuh"
 #include "ops/conv/depthwise/tiled/plan.h"
 
 namespace jax_ops::depthwise::tiled {

@@ -1,7 +1,6 @@
 #pragma once
 
 #include "ops/conv/depthwise/warp_shuffle/lane.cuh"
-#include "ops/reduce/team.cuh"
 
 namespace jax_ops::depthwise::warp_shuffle {
 
@@ -51,35 +50,12 @@ struct BackwardKernel {
     }
   }
 
-  // totals[kPlaces] is the bias's.
-  JAX_OPS_DEVICE void store_totals(const Lane& lane, const float (&totals)[kPlaces + 1]) const {
-    float* staged = device::shared<float>();
-    JAX_OPS_UNROLL
-    for (int place = 0; place <= kPlaces; ++place) {
-      const float total = reduce::sum_lanes(totals[place]);
-      if (lane.lane == 0) staged[lane.warp * (kPlaces + 1) + place] = total;
-    }
-    device::sync_block();
-    const int64_t channel = lane.instance * conv.channels + lane.channel;
-    JAX_OPS_ROLLED
-    for (int place = device::thread_index(); place <= kPlaces; place += device::thread_count()) {
-      const bool is_bias = place == kPlaces;
-      const reduce::Sums& sums = arrays.sums.of[is_bias];
-      if (!sums.data || !(is_bias || lane.in_use(place))) continue;
-      float total = 0;
-      JAX_OPS_ROLLED
-      for (int warp = 0; warp < lane.warps; ++warp) total += staged[warp * (kPlaces + 1) + place];
-      const int64_t index = is_bias ? channel : channel * conv.width + lane.tap_at(place);
-      reduce::store_sum(sums, lane.part, index, total);
-    }
-  }
-
   JAX_OPS_DEVICE void operator()() const {
     Lane lane(conv, plan, arrays);
     const T *x = lane.operand(arrays.x, conv.length),
             *dy = lane.operand(arrays.dy, conv.out_length);
     T* dx = lane.result(arrays.dx, conv.length);
-    const bool activated = conv.activation.kind != Activation::kNone;
+    const bool activated = !arrays.epilogue.is_bare();
     const bool wants_weights = arrays.sums.of[0].data;
     float totals[kPlaces + 1] = {};
 
@@ -106,7 +82,7 @@ struct BackwardKernel {
           for (int u = 0; u < kOutputs; ++u)
             sums[u] = Lane::kIrregular && outputs.first <= u && u < outputs.last ? sums[u] : 0;
         }
-        pull_back<kOutputs>(conv.activation, sums, cotangents);
+        pull_back<kOutputs>(arrays.epilogue, sums, cotangents);
       }
       if (lane.owner && !outputs.empty()) {
         JAX_OPS_UNROLL
@@ -123,7 +99,7 @@ struct BackwardKernel {
         store_input_gradient(lane, slot, dx, masked && lane.has_taps(), counts, cotangents);
       }
     });
-    if (wants_weights || arrays.sums.of[1].data) store_totals(lane, totals);
+    lane.store_gradients(totals);
   }
 };
 

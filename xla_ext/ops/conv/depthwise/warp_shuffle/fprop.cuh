@@ -31,8 +31,10 @@ struct FpropKernel {
       const auto& counts = loaded.counts;
       const bool masked = lane.has_taps() && lane.any_short(slot, counts);
       lane.convolve(window, masked, counts, sums);
-      activate<Lane::kOutputs>(conv.activation, sums);
-      lane.outputs(slot).store(y, sums, lane.owner);
+      const auto store = [&](void* array, const float* values) {
+        lane.outputs(slot).store(static_cast<T*>(array), values, lane.owner);
+      };
+      finish<Lane::kOutputs>(arrays.epilogue, sums, store, y);
     });
   }
 };

@@ -1,14 +1,11 @@
-// What the forward and the backward slide share.
+// What the forward and the backward kernel share.
 //
 // A warp works on one channel. Each lane loads one aligned slot of kSpan inputs and gets the rest
 // of its window from its neighbours' registers, so nothing is staged and no barrier is needed.
-// The weights sit in fixed places, one for each offset from -kLeft to kRight; the padding, the
-// width and the dilation only decide which places are in use.
 #pragma once
 
-#include "device/pack.cuh"
+#include "ops/conv/depthwise/common/block.cuh"
 #include "ops/conv/depthwise/warp_shuffle/plan.h"
-#include "ops/conv/epilogue.cuh"
 
 namespace jax_ops::depthwise::warp_shuffle {
 
@@ -29,7 +26,7 @@ JAX_OPS_DEVICE Pack<T, kBefore + N + kAfter> with_neighbours(const Pack<T, N>& o
 }
 
 template <typename T, int kShape>
-class ShuffleLane {
+class ShuffleLane : public ChannelBlock<T, kWindowShapes[kShape].places()> {
  public:
   static constexpr int kLeft = kWindowShapes[kShape].left, kRight = kWindowShapes[kShape].right;
   static constexpr int kStride = kWindowShapes[kShape].stride;
@@ -43,54 +40,27 @@ class ShuffleLane {
     int position;  // of its first input; far outside the row if there is no such slot
   };
 
-  const Convolution& conv;
+  using Base = ChannelBlock<T, kPlaces>;
+  using Base::conv, Base::arrays, Base::instance, Base::part;
+
   const Plan& plan;
-  const Arrays& arrays;
-  int instance, part, channel, lane, warp, warps;
-  int first_pass, end_pass;
-  int first_place, end_place;
-  bool owner;
-  float weights[kPlaces], bias;
+  int lane = device::thread_index() % kWarp, warps = device::thread_count() / kWarp;
+  // The shuffle shows the compiler that the lanes agree.
+  int first_pass =
+      part * plan.passes_per_block + device::from_lane(device::thread_index() / kWarp, 0);
+  int end_pass = least((part + 1) * plan.passes_per_block, plan.passes);
+  int end_place = kLeft - int(this->conv.pad) + plan.span;
+  bool owner = plan.halo <= lane && lane < kWarp - plan.halo;
 
   JAX_OPS_DEVICE ShuffleLane(const Convolution& conv, const Plan& plan, const Arrays& arrays)
-      : conv(conv), plan(plan), arrays(arrays) {
-    const auto [rest, c] = plan.channels.divide(device::block_index());
-    const auto [quotient, remainder] = plan.blocks_per_channel.divide(rest);
-    channel = c, instance = quotient, part = remainder;
-    lane = device::thread_index() % kWarp, warp = device::thread_index() / kWarp;
-    warp = device::from_lane(warp, 0);  // shows the compiler that the lanes agree
-    warps = device::thread_count() / kWarp;
-    first_pass = part * plan.passes_per_block + warp;
-    end_pass = least((part + 1) * plan.passes_per_block, plan.passes);
-    first_place = kLeft - static_cast<int>(conv.pad);
-    end_place = first_place + plan.span;
-    owner = plan.halo <= lane && lane < kWarp - plan.halo;
-  }
-
-  JAX_OPS_DEVICE bool in_use(int place) const { return plan.places >> place & 1; }
-
-  JAX_OPS_DEVICE int tap_at(int place) const { return plan.dilation.quotient(place - first_place); }
-
-  // Each lane fetches one weight, and then tells the others.
-  JAX_OPS_DEVICE void load_parameters() {
-    const int64_t start = instance * arrays.weight.instance_stride + channel * conv.width;
-    bias = load_bias<float>(arrays.bias, instance, channel);
-    JAX_OPS_UNROLL
-    for (int base = 0; base < kPlaces; base += kWarp) {
-      const int tap = tap_at(most(least(base + lane, end_place - 1), first_place));
-      const float mine = load_as<float>(arrays.weight.data, arrays.weight.type, start + tap);
-      JAX_OPS_UNROLL
-      for (int i = 0; i < least(kWarp + 0, kPlaces - base); ++i)
-        weights[base + i] = device::from_lane(mine, i);
-    }
-  }
+      : Base(conv, plan, arrays), plan(plan) {}
 
   // Slots are aligned in memory, so those of a row that is not begin a little before it.
   JAX_OPS_DEVICE Slot locate(int pass) const {
     const int slot = pass * (kWarp - 2 * plan.halo) + lane - plan.halo - (plan.gap & 1);
     const auto [row, index] = plan.slots_per_row.divide(most(slot, 0));
     const uint32_t rows_before =
-        (instance * uint32_t(conv.batch) + row) * uint32_t(conv.channels) + channel;
+        (instance * uint32_t(conv.batch) + row) * uint32_t(conv.channels) + this->channel_tile;
     const int early = kIrregular ? rows_before * uint32_t(conv.length) % kSpan : 0;
     const bool exists = pass < end_pass && unsigned(slot) < unsigned(plan.slots);
     return {row, exists ? (index - plan.gap) * kSpan - early : INT32_MAX - kSpan + 1};
@@ -122,9 +92,7 @@ class ShuffleLane {
 
   template <int N>
   JAX_OPS_DEVICE Piece<N> piece(int row, int position, int64_t length) const {
-    const int short_length = static_cast<int>(length);
-    return {int64_t(uint32_t(row) * uint64_t(conv.channels * length)) + position, -position,
-            short_length - position};
+    return {this->row_offset(row, length) + position, -position, int(length) - position};
   }
 
   JAX_OPS_DEVICE Piece<kSpan> inputs(Slot slot) const {
@@ -140,22 +108,12 @@ class ShuffleLane {
     return piece<kSpan>(slot.row, slot.position + static_cast<int>(conv.pad), conv.pad);
   }
 
-  // The channel's first row in an array.
-  JAX_OPS_DEVICE const T* operand(const Operand& array, int64_t length) const {
-    return device::keep(array.of<T>(instance) + channel * length);
-  }
-
-  JAX_OPS_DEVICE T* result(void* data, int64_t length) const {
-    return device::keep(static_cast<T*>(data) +
-                        (instance * conv.batch * conv.channels + channel) * length);
-  }
-
   // The state takes the place of the padding in the gap before a row.
   JAX_OPS_DEVICE void read_window(Slot slot, Pack<T, kSpan> own, float (&window)[kWindow]) const {
     if (kIrregular && !JAX_OPS_LIKELY(!arrays.state.data || slot.position >= 0)) {
       const auto at = state(slot);
       const auto before =
-          own.load_each(operand(arrays.state, conv.pad) + at.offset, at.first, at.last);
+          own.load_each(this->operand(arrays.state, conv.pad) + at.offset, at.first, at.last);
       JAX_OPS_UNROLL
       for (int i = 0; i < own.kWords; ++i) own.words[i] |= before.words[i];
     }
@@ -173,7 +131,7 @@ class ShuffleLane {
     if (at.empty()) return counts;
     if (has_taps()) {
       const uint8_t* from =
-          arrays.taps.of<uint8_t>(instance) + slot.row * conv.out_length + slot.position;
+          arrays.taps.template of<uint8_t>(instance) + slot.row * conv.out_length + slot.position;
       if (!kIrregular || (at.whole() && Counts::aligned(from))) return Counts::load(from);
       return Counts::load_each(from, at.first, at.last);
     }
@@ -189,15 +147,14 @@ class ShuffleLane {
   }
 
   // Calls visit(place, u) for each place in use, and each u below kCount whose tap counts there by
-  // counts[output_of(place, u)]. Other places are skipped, not weighted by zero, which would spread
-  // a NaN.
+  // counts[output_of(place, u)].
   template <int kCount, int N, typename OutputOf, typename Visit>
   JAX_OPS_DEVICE void each_tap(bool masked, const Pack<uint8_t, N>& counts, OutputOf output_of,
                                Visit visit) const {
     const auto run = [&]<bool kMasked>(std::bool_constant<kMasked>) {
       JAX_OPS_UNROLL
       for (int place = 0; place < kPlaces; ++place) {
-        if (!in_use(place)) continue;
+        if (!plan.places.in_use(place)) continue;
         // Carries into the top bit of each count that reaches this place.
         const uint32_t lift = (0x80 - (end_place - place)) * 0x01010101u;
         JAX_OPS_UNROLL
@@ -213,10 +170,10 @@ class ShuffleLane {
   JAX_OPS_DEVICE void convolve(const float (&window)[kWindow], bool masked, const Counts& counts,
                                float (&sums)[kOutputs]) const {
     JAX_OPS_UNROLL
-    for (int u = 0; u < kOutputs; ++u) sums[u] = bias;
+    for (int u = 0; u < kOutputs; ++u) sums[u] = this->bias;
     each_tap<kOutputs>(
         masked && has_taps(), counts, [](int, int u) { return u; },
-        [&](int place, int u) { sums[u] += weights[place] * window[u * kStride + place]; });
+        [&](int place, int u) { sums[u] += this->weights[place] * window[u * kStride + place]; });
   }
 
   // Calls use(slot, load(slot)) for each of the warp's passes, with the next one in flight.
@@ -224,7 +181,7 @@ class ShuffleLane {
   JAX_OPS_DEVICE void run(Load load, Use use) {
     Slot next = locate(first_pass);
     auto loaded = load(next);
-    load_parameters();
+    this->load_parameters();
     JAX_OPS_ROLLED
     for (int pass = first_pass; pass < end_pass; pass += warps) {
       const Slot slot = next;

@@ -27,13 +27,10 @@ std::optional<Plan> plan_of(const Problem& conv) {
 
   Plan plan{};
   plan.shape = shape - kWindowShapes;
-  plan.span = conv.reach() + 1, plan.dilation = SmallDivider(conv.dilation);
-  for (int64_t tap = 0; tap < conv.width; ++tap)
-    plan.places |= uint64_t{1} << (shape->left - conv.pad + tap * conv.dilation);
+  plan.span = conv.reach() + 1, plan.places = {shape->left - conv.pad, conv.width, conv.dilation};
   plan.gap = ceil_div(most(shape->left, shape->right), kSpan);
   // The activation's input at the edge of the halo needs a halo of its own.
-  const bool recomputes = conv.is_backward() && conv.activation.kind != Activation::kNone;
-  plan.halo = recomputes ? ceil_div(shape->left + shape->right, kSpan) : plan.gap;
+  plan.halo = conv.recomputes() ? ceil_div(shape->left + shape->right, kSpan) : plan.gap;
   const int64_t extent = most(conv.length, conv.out_length * conv.stride);
   const int64_t in_row = ceil_div(extent + (conv.length % kSpan ? kSpan - 1 : 0), kSpan);
   // An even count keeps each pass on whole 32-byte sectors.
@@ -53,12 +50,9 @@ std::optional<Plan> plan_of(const Problem& conv) {
   int64_t blocks = most<int64_t>(plan.passes / (warps * each), 1);
   if (conv.is_backward()) blocks = least(blocks, conv.max_parts);
   plan.passes_per_block = round_up(ceil_div(plan.passes, blocks), warps);
-  plan.parts = ceil_div(plan.passes, plan.passes_per_block);
-  plan.slots_per_row = SmallDivider(slots_per_row);
-  plan.channels = SmallDivider(conv.channels);
-  plan.blocks_per_channel = SmallDivider(plan.parts);
-  const int floats = conv.is_backward() ? warps * (shape->left + shape->right + 2) : 0;
-  plan.grid = {channels * plan.parts, static_cast<int>(warps * kWarp), floats * int{sizeof(float)}};
+  plan.deal(conv, conv.channels, ceil_div(plan.passes, plan.passes_per_block));
+  plan.slots_per_row = SmallDivider(slots_per_row), plan.grid.threads = warps * kWarp;
+  plan.grid.shared_bytes = conv.makes_sums() * warps * (shape->places() + 1) * sizeof(float);
   return plan;
 }
 
@@ -72,8 +66,8 @@ Traits Family::traits(const Plan& plan) { return {"", {{{"tile", plan.shape}}}};
 
 Work Family::work(const Problem& conv, const Plan& plan, const Rates& k) {
   const WindowShape& shape = kWindowShapes[plan.shape];
-  const double slots = 1.0 * plan.grid.blocks * plan.passes_per_block * kWarp * kSpan;
-  return work_of(conv, shape.irregular ? k.irregular : k.regular, plan.grid, plan.parts, slots,
+  const double slots = 1.0 * plan.passes_per_block * kWarp * kSpan;
+  return work_of(conv, shape.irregular ? k.irregular : k.regular, plan, slots,
                  1.0 * conv.width / conv.stride, shape.left + shape.right);
 }
 

@@ -2,7 +2,7 @@
 // edges.
 #pragma once
 
-#include "ops/conv/depthwise/problem.h"
+#include "ops/conv/depthwise/common/plan.h"
 
 namespace jax_ops::depthwise::warp_shuffle {
 
@@ -14,6 +14,8 @@ struct WindowShape {
   // Rows may begin anywhere in a vector, and there may be a state or tap counts. Testing for these
   // at run time costs a third more instructions.
   bool irregular;
+
+  constexpr int places() const { return left + right + 1; }
 };
 
 // The first that fits is taken.
@@ -23,14 +25,12 @@ inline constexpr WindowShape kWindowShapes[] = {{4, 4, 1, false}, {8, 8, 1, fals
 
 // A channel's rows are laid end to end as slots of kSpan inputs, with `gap` slots of padding before
 // each. A warp takes 32 slots in a pass, of which `halo` at each end only lend their values.
-struct Plan {
-  device::Grid grid;
+struct Plan : BlockPlan {
   int shape;
   int gap, halo, slots, passes, passes_per_block;
-  int span;         // from the first tap's place to the last's
-  uint64_t places;  // a bit for each that has a tap
-  int64_t parts;
-  SmallDivider dilation, slots_per_row, channels, blocks_per_channel;
+  int span;  // from the first tap's place to the last's
+  Places places;
+  SmallDivider slots_per_row;
 };
 
 struct Rates;
