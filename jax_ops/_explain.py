@@ -106,7 +106,8 @@ def _rows(jaxpr: Any, scopes: list[str], barrier: str | None) -> Iterator[_Row]:
 def _format(rows: Sequence[_Row]) -> str:
     if not rows:
         return "No jax_ops calls and no lax convolutions."
-    lines = [("count", *_Row._fields[:-1], f"kernel on {plans.gpu_at_hand().name}")]
+    last = f"kernel on {plans.gpu_at_hand().name}"
+    lines: list[tuple[str, ...]] = [("count", *_Row._fields[:-1], last)]
     lines += [(str(count), *row) for row, count in collections.Counter(rows).items()]
     if all(row.kernel == "-" for row in rows):
         lines = [line[:-1] for line in lines]

@@ -15,15 +15,19 @@ def main(argv: list[str] | None = None) -> None:
     timed.add_argument("--layers", type=int, default=600, help="random ones of each kind")
     timed.add_argument("--seed", type=int, default=0)
     timed.add_argument("--seconds", type=float, default=150, help="for the plans, and for XLA")
-    commands.add_parser("fit", help="rewrite rates.h and xla_rates.py from the measurements")
+    fitted = commands.add_parser("fit", help="rewrite rates.h and xla_rates.py from the times")
+    fitted.add_argument("only", nargs="?", default="", help='such as "depthwise|single_wave|xla"')
+    fitted.add_argument("--rounds", type=int, default=10, help="the best one is kept")
     commands.add_parser("worth", help="print what would be lost without each kernel")
     args = parser.parse_args(argv)
     if args.command == "measure":
         from bench.tuning import measure
 
         measure.run(args.output, args.commit, args.layers, args.seed, args.seconds)
+    elif args.command == "fit":
+        fit.run(data.load(), args.only, args.rounds)
     else:
-        (fit if args.command == "fit" else worth).run(data.load())
+        worth.run(data.load())
 
 
 if __name__ == "__main__":

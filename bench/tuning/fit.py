@@ -4,7 +4,6 @@ import math
 import pathlib
 import re
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple
 
 import numpy as np
 import scipy.optimize
@@ -19,20 +18,18 @@ _NUMBER = re.compile(r"(?<![\w.])\d[\d.]*(?:e[-+]?\d+)?")
 # A rate that the measurements say little about stays near what it was.
 _INERTIA = 0.25
 # A pick depends on the errors within a call, and the benchmark's layers are the ones people run.
-_WITHIN_A_CALL, _IN_BENCHMARK = 2.0, 3.0
+_WITHIN_A_CALL, _IN_BENCHMARK = 2.0, 8.0
+_MOST_GROWTH = 2
 
 
-class Point(NamedTuple):
-    call: int
-    us: float
-    weight: float
-
-
-def _fitted(
-    estimate: Callable[[np.ndarray], np.ndarray], points: Sequence[Point], rates: Sequence[float]
+def fitted(
+    estimate: Callable[[np.ndarray], np.ndarray],
+    calls: np.ndarray,
+    us: np.ndarray,
+    weights: np.ndarray,
+    rates: Sequence[float],
 ) -> list[float]:
     """Least squares on the logarithms, of the times and of the rates. A rate of 0 stays 0."""
-    calls, us, weights = map(np.array, zip(*points, strict=True))
     calls = np.unique(calls, return_inverse=True)[1]
 
     def residuals(logs: np.ndarray) -> np.ndarray:
@@ -42,7 +39,7 @@ def _fitted(
         return np.concatenate([weights * errors, weights * within, _INERTIA * logs])
 
     start = np.zeros(len(rates))
-    found = scipy.optimize.least_squares(residuals, start, loss="soft_l1", f_scale=0.1, max_nfev=30)
+    found = scipy.optimize.least_squares(residuals, start, loss="soft_l1", f_scale=0.1, max_nfev=12)
     return [float(f"{rate:.3g}") for rate in rates * np.exp(found.x)]
 
 
@@ -57,26 +54,46 @@ def _weight(record: Record) -> float:
     return 1 if record.layer.is_random else _IN_BENCHMARK
 
 
-def _fit_families(records: Sequence[Record]) -> None:
-    families: dict[tuple[str, str], list[tuple[Any, Point]]] = {}
-    for index, record in enumerate(records):
-        timed = record.plans()
-        for plan, us in timed:
-            family = "depthwise" if record.layer.is_depthwise else "dense", plan.label.split()[0]
-            # What counts is to tell the good plans apart.
-            weight = _weight(record) * min(us for _, us in timed) / us
-            families.setdefault(family, []).append((plan, Point(index, us, weight)))
-    text = RATES.read_text()
-    for family, members in sorted(families.items()):
-        if family[1] == "general":
-            continue
-        block, (found, points) = _block(text, family), zip(*members, strict=True)
-        sample = native.Sample(found)
-        estimate = lambda rates, s=sample: s.cycles(rates) / plans.CYCLES_OF_MICROSECOND
-        rates = _fitted(estimate, points, list(map(float, _NUMBER.findall(text[block]))))
-        written = _NUMBER.sub(lambda _, rest=iter(rates): f"{next(rest):g}", text[block])  # type: ignore[misc] # noqa: B008
-        text = text[: block.start] + written + text[block.stop :]
-        _report(" ".join(family), estimate(rates), points)
+def _fit_families(records: Sequence[Record], wanted: str, rounds: int) -> None:
+    timed = [
+        (call, "depthwise" if record.layer.is_depthwise else "dense", plan, us)
+        for call, record in enumerate(records)
+        for plan, us in record.plans()
+        if not plan.label.startswith("general")
+    ]
+    calls, us = np.array([x[0] for x in timed]), np.array([x[3] for x in timed])
+    members: dict[tuple[str, str], list[int]] = {}
+    for index, (_, operator, plan, _) in enumerate(timed):
+        members.setdefault((operator, plan.label.split()[0]), []).append(index)
+    best = np.full(len(records), np.inf)
+    np.minimum.at(best, calls, us)
+    importance = np.array([_weight(record) for record in records])
+    # What counts is to tell the good plans apart.
+    weights = importance[calls] * best[calls] / us
+    text, estimates = RATES.read_text(), np.array([x[2].cycles for x in timed])
+    estimates /= plans.CYCLES_OF_MICROSECOND
+    members = {name: own for name, own in members.items() if re.search(wanted, " ".join(name))}
+    outcomes = []
+    for _ in range(rounds):
+        for family, own in members.items():
+            block, sample = _block(text, family), native.Sample([timed[i][2] for i in own])
+            estimate = lambda rates, s=sample: s.cycles(rates) / plans.CYCLES_OF_MICROSECOND
+            rates = [float(number) for number in _NUMBER.findall(text[block])]
+            rates = fitted(estimate, calls[own], us[own], weights[own], rates)
+            written = _NUMBER.sub("%g", text[block]) % tuple(rates)
+            text = text[: block.start] + written + text[block.stop :]
+            estimates[own] = estimate(rates)
+        order = np.lexsort((estimates, calls))
+        picks = order[np.unique(calls[order], return_index=True)[1]]
+        lost = np.zeros(len(records))
+        lost[calls[picks]] = np.log(us[picks] / best[calls[picks]])
+        outcomes.append((np.sum((importance * lost) ** 2), text, estimates.copy()))
+        # A wrong pick and the plan that it displaced count for more in the next round.
+        involved = np.union1d(picks, np.flatnonzero(us == best[calls]))
+        weights[involved] *= np.minimum(1 + importance * lost, _MOST_GROWTH)[calls[involved]]
+    _, text, estimates = min(outcomes, key=lambda outcome: outcome[0])
+    for family, own in sorted(members.items()):
+        _report(" ".join(family), estimates[own], us[own])
     RATES.write_text(text)
 
 
@@ -86,13 +103,10 @@ def _fit_xla(records: Sequence[Record]) -> None:
         own = [r for r in records if XLA in r.us and (r.call == "wgrad") == is_wgrad]
         works = [choice.xla_work(r.layer.for_choice(), choice.Pass[r.call.upper()]) for r in own]
         counts = np.array([[work[name] for name in xla_rates.RATES] for work in works])
-        points = [Point(index, r.us[XLA], _weight(r)) for index, r in enumerate(own)]
-        columns.append(
-            _fitted(counts.dot, points, [pair[is_wgrad] for pair in xla_rates.RATES.values()])
-        )
-        _report(
-            "XLA's wgrad" if is_wgrad else "XLA's fprop and dgrad", counts @ columns[-1], points
-        )
+        us, weights = np.array([r.us[XLA] for r in own]), np.array([_weight(r) ** 0.5 for r in own])
+        rates = [pair[is_wgrad] for pair in xla_rates.RATES.values()]
+        columns.append(fitted(counts.dot, np.arange(len(own)), us, weights, rates))
+        _report("XLA's wgrad" if is_wgrad else "XLA's fprop and dgrad", counts @ columns[-1], us)
     path = pathlib.Path(xla_rates.__file__)
     lines = (
         f'    "{name}": ({a:g}, {b:g}),\n'
@@ -103,9 +117,8 @@ def _fit_xla(records: Sequence[Record]) -> None:
     )
 
 
-def _report(name: str, estimates: np.ndarray, points: Sequence[Point]) -> None:
-    errors = abs(np.log(estimates / [point.us for point in points]))
-    print(f"{name}: {len(points)} times, median error {np.median(errors):.1%}")
+def _report(name: str, estimates: np.ndarray, us: np.ndarray) -> None:
+    print(f"{name}: {len(us)} times, median error {np.median(abs(np.log(estimates / us))):.1%}")
 
 
 def losses(records: Iterable[Record]) -> list[float]:
@@ -120,7 +133,9 @@ def geometric_mean(ratios: Sequence[float]) -> float:
     return math.exp(sum(map(math.log, ratios)) / len(ratios))
 
 
-def run(records: Sequence[Record]) -> None:
-    fitted = [record for record in records if not record.layer.is_held_out]
-    _fit_families(fitted)
-    _fit_xla(fitted)
+def run(records: Sequence[Record], wanted: str, rounds: int) -> None:
+    """Fits what the regular expression `wanted` finds among "xla" and the families' names."""
+    known = [record for record in records if not record.layer.is_held_out]
+    _fit_families(known, wanted, rounds)
+    if re.search(wanted, XLA):
+        _fit_xla(known)

@@ -113,10 +113,11 @@ def _time_plans(batch: Sequence[tuple[Layer, dict[str, list[str]]]]) -> list[Rec
 
 def _time_xla(batch: Sequence[Layer]) -> list[Record]:
     calls = {}
+    # Most layers have a bias, whose gradient costs XLA another pass. It can fuse an activation.
+    batch = [layer._replace(bias=True, activation=None) for layer in batch]
     for index, layer in enumerate(batch):
-        rival = layer.for_choice()
-        for which in filter(rival.has_rival, (Pass.FPROP, Pass.DGRAD, Pass.WGRAD)):
-            call, operands = rival.call_of(which)
+        for which in filter(layer.for_choice().has_rival, (Pass.FPROP, Pass.DGRAD, Pass.WGRAD)):
+            call, operands = layer.calls()[which.name.lower()]
             arrays = tuple(workloads.random(0, *x) for x in operands)
             calls[str(index), which.name.lower()] = runner.Call(call.plain, arrays)
     programs = runner.compile_all(calls)

@@ -26,7 +26,7 @@ def kernels(function, x, w, dtype=BF16):
         ((32769, 64, 12), (64, 64, 3), BF16, dict(padding=1), AT_ONCE),
         ((16, 128, 16384), (128, 128, 7), BF16, dict(dilation=3, padding=9), ALL),
         ((39, 40, 919), (751, 40, 2), BF16, dict(stride=2), ALL),
-        ((53, 962, 32), (59, 32, 9), BF16, dict(stride=4, padding=4, **NLC), AT_ONCE),
+        ((53, 962, 32), (59, 32, 9), BF16, dict(stride=4, padding=4, **NLC), ALL),
         ((9, 30612, 40), (40, 40, 3), F32, dict(padding=(2, 0), **NLC), AT_ONCE),
         ((8, 512, 6249), (512, 512, 3), F32, dict(stride=2, activation="gelu"), []),
         ((1, 384, 20372), (400, 384, 4), BF16, dict(dilation=27, padding=(40, 41)), ALL),
@@ -42,7 +42,7 @@ def test_the_side_that_is_faster_on_an_h100(x, w, dtype, options, calls):
     [
         ((1280, 80, 3), 16, ALL),
         ((1, 1280, 3), 1, ALL),
-        ((1280, 1, 3), 1, AT_ONCE),
+        ((512, 1, 3), 1, AT_ONCE),
     ],
 )
 def test_groups_and_single_channels_keep_the_kernels(w, groups, calls):

@@ -80,7 +80,8 @@ Arguments read_weight_gradient(const Call& call) {
   call.expect_slots(2, 3);
   const Buffer& dweight = call.result(0, "dweight");
   const Instances instances(dweight, 3);
-  const Fprop p = read_fprop(call, instances, call.operand(0, "x"), call.operand(1, "dy"), dweight);
+  Fprop p = read_fprop(call, instances, call.operand(0, "x"), call.operand(1, "dy"), dweight);
+  p.epilogue = read_epilogue(call, instances, {}, 0, p.type);
   return {p, read_wgrad(p, instances, dweight, call.results[1])};
 }
 

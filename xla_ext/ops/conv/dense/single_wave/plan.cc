@@ -189,10 +189,12 @@ void Family::candidates(const Problem& problem, Gpu gpu, Emit<Plan> emit) {
 Traits Family::traits(const Plan& plan) { return {"", {{{"tile", plan.shape}}}}; }
 
 Work Family::work(const Problem&, const Plan& plan, const Rates& k) {
+  const int columns = (plan.shape + 1) * kColumnStep,
+            terms = most(plan.tasks.front().rows.terms.count, plan.tasks.back().rows.terms.count);
   return {(plan.pass == Pass::kFprop   ? k.fprop
            : plan.pass == Pass::kWgrad ? k.wgrad
                                        : k.backward) +
-          k.cost * plan.cost};
+          k.cost * plan.cost + k.column * columns + terms * (k.term + k.rounded * columns)};
 }
 
 }  // namespace jax_ops::dense::single_wave

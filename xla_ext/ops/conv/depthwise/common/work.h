@@ -12,10 +12,13 @@ inline Work work_of(const Problem& conv, const KernelRates& rates, const BlockPl
                     double slots, double taps, double awkward) {
   const auto& k = conv.is_backward() ? rates.backward : rates.fprop;
   const int products = conv.is_backward() ? conv.makes_dx() + conv.makes_sums() + !conv.is_bare : 1;
-  const double slot = k.slot + (conv.element_bytes == 4) * k.wide_slot + k.tap * taps * products +
-                      k.activation * !conv.is_bare + k.awkward * awkward;
-  const double issue = ceil_div(plan.grid.blocks, kNominalMultiprocessors) *
-                       (k.block + k.thread * plan.grid.threads + slots * slot);
+  const bool is_ragged =
+      (conv.channels_last ? conv.channels : conv.length) * conv.element_bytes % kVectorBytes;
+  const double slot = k.slot + k.f32 * (conv.element_bytes == 4) + k.ragged * is_ragged +
+                      k.row / conv.out_length + k.dx * conv.makes_dx() + k.tap * taps * products +
+                      k.epilogue * !conv.is_bare + k.awkward * awkward;
+  const double issue =
+      ceil_div(plan.grid.blocks, kNominalMultiprocessors) * (k.block + slots * slot);
   const double bytes = 1.0 * conv.instances * conv.batch * conv.element_bytes *
                        (conv.channels * conv.length * (1 + (conv.pass == Pass::kBackward)) +
                         conv.out_channels * conv.out_length);

@@ -76,7 +76,8 @@ Traits Family::traits(const Plan& plan) { return {"", {{{"tile", plan.shape}}}};
 Work Family::work(const Problem& conv, const Plan& plan, const Rates& k) {
   const double slots = 1.0 * ceil_div(plan.items, plan.parts) * kBandChannels * kBandPositions;
   const int steps = kBandSteps[plan.shape];
-  return work_of(conv, k.bands, plan, slots, steps, steps * (plan.terms - 1));
+  return work_of(conv, conv.channels_last ? k.last : k.first, plan, slots, steps,
+                 steps * (plan.terms - 1));
 }
 
 }  // namespace jax_ops::depthwise::sm90_banded
