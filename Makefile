@@ -1,8 +1,9 @@
 # Each target sets up what it needs, in a virtual environment of its own.
 #
 #   make bench ARGS="--no-peers mamba"    the benchmark; ARGS=--help lists its modes
-#   make test ARGS=tests/test_clip.py     the tests, on the GPU if there is one
+#   make test ARGS=tests/api          the tests, on the GPU if there is one
 #   make lint                             ruff, mypy and clang-format
+#   make sass, make plans                 listings to compare before and after a change
 #   make clean
 #
 # JAX_OPS_CUDA=OFF builds without the kernels. JAX="jax==0.10.2" pins JAX in a new VENV.
@@ -27,7 +28,7 @@ endif
 MODULE := $(VENV)/module-$(JAX_OPS_CUDA)
 needs = $(MODULE) $(VENV)/needs-$(EXTRAS)-$(1)
 
-.PHONY: bench test lint clean
+.PHONY: bench test lint sass plans clean
 .NOTPARALLEL:
 
 bench: $(call needs,bench)
@@ -42,6 +43,12 @@ lint: $(call needs,test) $(call needs,lint)
 	$(VENV)/bin/mypy
 	find xla_ext tests \( -name '*.h' -o -name '*.cc' -o -name '*.cu' -o -name '*.cuh' \) \
 	  -exec $(VENV)/bin/clang-format --dry-run --Werror {} +
+
+sass: $(call needs,sass)
+	@$(VENV)/bin/python -m tools.sass $(ARGS)
+
+plans: $(call needs,bench)
+	@$(VENV)/bin/python -m tools.plans $(ARGS)
 
 clean:
 	rm -rf build $(VENV)
@@ -70,7 +77,7 @@ $(MODULE): $(SOURCES) $(TOOLS)/installed
 	$(PIP) --force-reinstall --no-deps $(WHEEL)
 	touch $@
 
-# `bench` is an extra of the package; `test` and `lint` are dependency groups.
+# `bench` is an extra of the package; `test`, `lint` and `sass` are dependency groups.
 $(VENV)/needs-$(EXTRAS)-%: pyproject.toml | $(MODULE)
 	$(PIP) "$(WHEEL)[$(EXTRAS)]" '$(JAX)' $(addprefix --group ,$(filter-out bench,$*))
 	touch $@

@@ -4,6 +4,7 @@
 emulator if not.
 """
 
+import gc
 import os
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
@@ -21,6 +22,8 @@ jax.config.update("jax_numpy_rank_promotion", "raise")
 jax.config.update("jax_numpy_dtype_promotion", "strict")
 
 ON_GPU = jax.default_backend() == "gpu"
+# On the host, the suite spends most of its time compiling programs that run once.
+jax.config.update("jax_disable_most_optimizations", not ON_GPU)
 
 hypothesis.settings.register_profile(
     "seeded",
@@ -54,6 +57,10 @@ def _device_targets():
 def pytest_generate_tests(metafunc):
     if not ON_GPU and (marked := metafunc.definition.get_closest_marker("emulates")):
         metafunc.parametrize("machine", marked.args, indirect=True)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each collection of garbage walks through every module and test
 
 
 @pytest.fixture(autouse=True)

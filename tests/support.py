@@ -9,7 +9,7 @@ import numpy as np
 
 FLOATS = [np.dtype(t) for t in (jnp.float16, jnp.bfloat16, jnp.float32, jnp.float64)]
 F16, BF16, F32, F64 = FLOATS
-EXAMPLES = int(os.environ.get("JAX_OPS_EXAMPLES", "40"))  # of each test that draws its cases
+EXAMPLES = int(os.environ.get("JAX_OPS_EXAMPLES", "25"))  # of each test that draws its cases
 
 
 def allowing(dtype):

@@ -4,7 +4,7 @@ import argparse
 
 from bench.tuning import layers
 from jax_ops._core import plans
-from tests.emulator import GPUS
+from tools.gpus import GPUS
 
 
 def main() -> None:

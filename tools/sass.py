@@ -24,9 +24,9 @@ def _cuobjdump(*arguments: object, folder: str | None = None) -> str:
 
 def _kernels(cubin: pathlib.Path) -> Iterator[str]:
     with cubin.open("rb") as file:
-        elf = ELFFile(file)
+        sections = {section.name: section for section in ELFFile(file).iter_sections()}
         for name, registers, stack in _USAGE.findall(_cuobjdump("--dump-resource-usage", cubin)):
-            code = hashlib.sha256(elf.get_section_by_name(f".text.{name}").data()).hexdigest()
+            code = hashlib.sha256(sections[f".text.{name}"].data()).hexdigest()
             yield f"{code[:12]} registers={registers:<3} stack={stack:<4} {name}"
 
 

@@ -16,7 +16,7 @@ ROOT = pathlib.Path(__file__).parents[2]
 BLOCK = re.compile(r"^( *)```python *\n(.*?)^\1```", re.M | re.S)
 PAGES = [
     page
-    for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))
+    for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md")))
     if "```python" in page.read_text(encoding="utf-8")
 ]
 
@@ -31,7 +31,7 @@ def run(page, namespace):
         exec(compile(source, page, "exec"), namespace)
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 def test_page(page, tmp_path, monkeypatch):
     module = types.ModuleType("page")
     monkeypatch.setitem(sys.modules, "page", module)

@@ -19,18 +19,10 @@ import sys
 import jax
 
 from jax_ops._core import extension
+from tools.gpus import GPUS
 
 SOURCE = pathlib.Path(__file__).parent
 SANITIZED = "libasan" in os.environ.get("LD_PRELOAD", "")
-
-# By compute capability: the bytes of shared memory that a block may have, and whether the module
-# holds Hopper's instructions for it. The other GPUs are like one of these.
-GPUS = {
-    "8.0": (163 << 10, False),
-    "8.6": (99 << 10, False),
-    "9.0": (227 << 10, True),
-    "10.0": (227 << 10, False),
-}
 
 
 def build(sanitized):
