@@ -28,7 +28,7 @@ def kernels(function, x, w, dtype=BF16):
         ((39, 40, 919), (751, 40, 2), BF16, dict(stride=2), ALL),
         ((53, 962, 32), (59, 32, 9), BF16, dict(stride=4, padding=4, **NLC), ALL),
         ((9, 30612, 40), (40, 40, 3), F32, dict(padding=(2, 0), **NLC), AT_ONCE),
-        ((8, 512, 6249), (512, 512, 3), F32, dict(stride=2, activation="gelu"), []),
+        ((8, 512, 6249), (512, 512, 3), F32, dict(stride=2, activation="gelu"), ALL),
         ((1, 384, 20372), (400, 384, 4), BF16, dict(dilation=27, padding=(40, 41)), ALL),
         ((6, 80, 89), (80, 80, 5), F32, {}, AT_ONCE),
     ],
