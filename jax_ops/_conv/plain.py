@@ -117,6 +117,36 @@ def _on_cpu(
     return lax.scan(add_group, y, each)[0]
 
 
+def _at_once_on_cpu(x: jax.Array, weight: jax.Array, geometry: Geometry) -> jax.Array:
+    """A depthwise `_on_cpu`, whose loop can be 25 times slower than one convolution of all groups.
+
+    So the groups are done again in turn only if `x` has a NaN to let through. The loop still has
+    the faster derivatives.
+    """
+    axis, precision = geometry.channel_axis, lax.Precision.HIGHEST
+    groups = x.shape[axis]
+    in_turn = functools.partial(_on_cpu, geometry=geometry, groups=groups, precision=precision)
+
+    @jax.custom_jvp
+    def convolve(x: jax.Array, weight: jax.Array) -> jax.Array:
+        x, own = without_tail(x, weight.shape[2], geometry)
+        outs = weight.shape[0] // groups
+
+        def redo(group: jax.Array, y: jax.Array) -> jax.Array:
+            inputs = lax.dynamic_slice_in_dim(x, group, 1, axis)
+            weights = lax.dynamic_slice_in_dim(weight, group * outs, outs)
+            part = _lax_convolution(inputs, weights, own, 1, precision, flat=True)
+            return lax.dynamic_update_slice_in_dim(y, part, group * outs, axis)
+
+        y = _lax_convolution(x, weight, own, groups, precision, flat=True)
+        return lax.fori_loop(0, jnp.where(jnp.isfinite(x).all(), 0, groups), redo, y)
+
+    convolve.defjvps(
+        lambda dx, _, x, weight: in_turn(dx, weight), lambda dw, _, x, weight: in_turn(x, dw)
+    )
+    return convolve(x, weight)
+
+
 def dense(
     x: jax.Array, weight: jax.Array, geometry: Geometry, groups: int, precision: Any, flat: bool
 ) -> jax.Array:
@@ -185,7 +215,7 @@ def depthwise(
             if needs_slices or (is_light and geometry.stride <= _MAX_SLICED_STRIDE):
                 unrolled = _MAX_UNROLLED_ON_CPU * groups // outs
                 return _shifted_slices(x, weight, geometry, taps, max(unrolled, 1))
-            return _on_cpu(x, weight[:, None], geometry, groups, lax.Precision.HIGHEST)
+            return _at_once_on_cpu(x, weight[:, None], geometry)
 
         def on_gpu(x: jax.Array, weight: jax.Array) -> jax.Array:
             # cuDNN is slow on a dilated layer, and spreads a NaN to the channels beside it.

@@ -117,3 +117,22 @@ def test_xla_gets_an_ungrouped_convolution_as_it_is():
 def test_errors(changes, error, message, x64):
     with pytest.raises(error, match=f"conv1d: .*{message}"):
         jax_ops.conv1d(**(dict(x=X, weight=W, groups=4) | changes))
+
+
+@pytest.mark.parametrize("implementation", ["auto", "xla"])
+def test_a_filter_bank_under_vmap_shard_map_and_second_derivatives(implementation):
+    """A CPU convolves all of its groups at once, and again in turn only for the row with a NaN."""
+    options = dict(groups=2, stride=5)
+    x, w = integers(0, (2, 1, 2, 40)), integers(1, (12, 1, 7))
+    layer = lambda x, w: jax_ops.conv1d(x, w, implementation=implementation, **options)
+    of_weight = lambda dy: jax.vjp(lambda w: layer(x[0], w), w)[1](dy)[0]
+    expected = reference.conv1d(x[0], w, **options)[0]
+    (twice,) = jax.jit(lambda dy: jax.vjp(of_weight, dy)[1](w))(expected.astype(F32))
+    assert_exact(twice, expected, F32)
+
+    x[1, 0, 0, 3] = np.nan
+    expected = reference.conv1d(x[:, 0], w, **options)[0]
+    assert_exact(jax.jit(jax.vmap(layer, (0, None)))(x, w)[:, 0], expected, F32)
+    mesh = jax.make_mesh((min(jax.device_count(), 2),), ("b",), (jax.sharding.AxisType.Auto,))
+    sharded = jax.shard_map(layer, mesh=mesh, in_specs=(jax.P("b"), jax.P()), out_specs=jax.P("b"))
+    assert_exact(jax.jit(sharded)(x[:, 0], w), expected, F32)
