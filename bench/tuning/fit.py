@@ -97,16 +97,35 @@ def _fit_families(records: Sequence[Record], wanted: str, rounds: int) -> None:
     RATES.write_text(text)
 
 
+def _xla_counts(record: Record) -> list[float]:
+    work = choice.xla_work(record.layer.for_choice(), choice.Pass[record.call.upper()])
+    return [work[name] for name in xla_rates.RATES]
+
+
+def side_losses(records: Iterable[Record], columns: Sequence[Sequence[float]]) -> list[float]:
+    """The time of the side that `columns` of XLA's rates prefer, over that of the faster side."""
+    found = []
+    for record in records:
+        if XLA in record.us and (timed := record.plans()):
+            plan, us = min(timed, key=lambda x: x[0].cycles)
+            estimate = np.dot(_xla_counts(record), columns[record.call == "wgrad"])
+            prefers_xla = estimate < plan.cycles / plans.CYCLES_OF_MICROSECOND
+            found.append((record.us[XLA] if prefers_xla else us) / min(us, record.us[XLA]))
+    return found
+
+
 def _fit_xla(records: Sequence[Record]) -> None:
-    columns = []
-    for is_wgrad in (False, True):
+    standing, columns = list(zip(*xla_rates.RATES.values(), strict=True)), []
+    for is_wgrad, rates in enumerate(standing):
         own = [r for r in records if XLA in r.us and (r.call == "wgrad") == is_wgrad]
-        works = [choice.xla_work(r.layer.for_choice(), choice.Pass[r.call.upper()]) for r in own]
-        counts = np.array([[work[name] for name in xla_rates.RATES] for work in works])
-        us, weights = np.array([r.us[XLA] for r in own]), np.array([_weight(r) ** 0.5 for r in own])
-        rates = [pair[is_wgrad] for pair in xla_rates.RATES.values()]
+        counts, us = np.array([_xla_counts(r) for r in own]), np.array([r.us[XLA] for r in own])
+        weights = np.sqrt([_weight(r) for r in own])
         columns.append(fitted(counts.dot, np.arange(len(own)), us, weights, rates))
         _report("XLA's wgrad" if is_wgrad else "XLA's fprop and dgrad", counts @ columns[-1], us)
+    old, new = (geometric_mean(side_losses(records, x)) - 1 for x in (standing, columns))
+    print(f"Wrong sides lose {new:.1%} with these rates, and {old:.1%} with those that stand.")
+    if new >= old:
+        return
     path = pathlib.Path(xla_rates.__file__)
     lines = (
         f'    "{name}": ({a:g}, {b:g}),\n'

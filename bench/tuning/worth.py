@@ -35,9 +35,10 @@ def run(records: Sequence[Record]) -> None:
     for layer, call, us in records:
         layers.setdefault(layer, {})[call] = us
         names = (plans.name_of(label) for label in us if label != XLA)
-        kernels |= {
-            (layer.is_depthwise, name) for full in names for name in (full, full.rpartition(" ")[0])
-        }
+        for name in names:
+            # A dense family's passes are kernels of their own.
+            own = [name.split()[0], name.rpartition(" ")[0], *[name] * (not layer.is_depthwise)]
+            kernels |= {(layer.is_depthwise, prefix) for prefix in own}
     rows = []
     for is_depthwise, kernel in sorted(kernels):
         ratios = [

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from bench.tuning import data, fit
+from jax_ops._conv.xla_rates import RATES
 
 records = functools.cache(data.load)
 
@@ -27,6 +28,12 @@ def test_little_time_is_lost_on_layers_held_out_of_the_fit(is_depthwise):
 def test_no_layer_of_the_benchmark_gets_a_poor_plan():
     own = [r for r in records() if not r.layer.is_random and r.call in ("fprop", "backward")]
     assert max(fit.losses(own)) < 1.12
+
+
+def test_little_time_is_lost_to_the_wrong_side():
+    losses = fit.side_losses(records(), list(zip(*RATES.values(), strict=True)))
+    assert len(losses) > 100
+    assert fit.geometric_mean(losses) < 1.02
 
 
 def test_a_fit_finds_the_rates_that_made_the_times():
