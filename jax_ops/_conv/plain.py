@@ -91,10 +91,23 @@ def _lax_convolution(
     return y if flat else jnp.squeeze(y, geometry.length_axis)
 
 
+def _has_vast_padding(x: jax.Array, geometry: Geometry) -> bool:
+    """Whether the bytes that it stands for overflow in JAX 0.10's CPU convolution."""
+    pads = (pad for pad in (geometry.low, geometry.high) if isinstance(pad, int))
+    return max(pads, default=0) * x.shape[geometry.channel_axis] >= 1 << 28
+
+
 def _on_cpu(
     x: jax.Array, weight: jax.Array, geometry: Geometry, groups: int, precision: Any
 ) -> jax.Array:
     """Group by group: XLA would multiply each by all the others, and let a NaN through."""
+    if _has_vast_padding(x, geometry):  # a tap by itself needs none
+        alone = functools.partial(_on_cpu, groups=groups, precision=precision)
+        reach, terms = (weight.shape[2] - 1) * geometry.dilation, []
+        for tap, offset in enumerate(range(0, reach + 1, geometry.dilation)):
+            own = geometry._replace(low=geometry.low - offset, high=geometry.high - reach + offset)
+            terms.append(trimmed(alone, x, weight[..., tap : tap + 1], own))
+        return sum(terms[1:], terms[0])
     x, geometry = without_tail(x, weight.shape[2], geometry)
     convolve = functools.partial(
         _lax_convolution, geometry=geometry, groups=1, precision=precision, flat=True
@@ -126,6 +139,8 @@ def _at_once_on_cpu(x: jax.Array, weight: jax.Array, geometry: Geometry) -> jax.
     axis, precision = geometry.channel_axis, lax.Precision.HIGHEST
     groups = x.shape[axis]
     in_turn = functools.partial(_on_cpu, geometry=geometry, groups=groups, precision=precision)
+    if _has_vast_padding(x, geometry):
+        return in_turn(x, weight)
 
     @jax.custom_jvp
     def convolve(x: jax.Array, weight: jax.Array) -> jax.Array:

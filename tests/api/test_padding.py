@@ -145,6 +145,20 @@ def test_the_cost_follows_the_real_work(
         np.testing.assert_array_equal(actual, expected)
 
 
+@pytest.mark.host
+def test_a_dense_layer_under_a_vast_padding(implementation):
+    x, w = integers(0, (1, 2, 32)), integers(1, (2, 2, 3))
+    stride, dilation, padding = 2**28 + 1, 2**28, 2**30
+    y = jax_ops.conv1d(
+        x, w, stride=stride, dilation=dilation, padding=padding, implementation=implementation
+    )
+    expected = np.zeros(y.shape)
+    for t, k in itertools.product(range(y.shape[2]), range(3)):
+        if 0 <= (position := t * stride + k * dilation - padding) < 32:
+            expected[0, :, t] += w[:, :, k] @ x[0, :, position]
+    np.testing.assert_array_equal(y, expected)
+
+
 def test_segments_under_a_vast_dilation(implementation):
     x, w, ids = integers(0, (1, 2, 32)), integers(1, (2, 3)), np.arange(32)[None] // 5
     layer = lambda x: jax_ops.causal_conv1d(
