@@ -1,4 +1,4 @@
-// What a family of kernels declares. docs/internals/families.md walks through one.
+// What a family of kernels declares. docs/internals/families.md says how to add one.
 //
 //   struct Family {
 //     static constexpr std::string_view kName;  // that of its folder
