@@ -6,6 +6,7 @@
 #include "ffi/direct_call.h"
 #include "ops/conv/dense/route.h"
 #include "ops/conv/depthwise/route.h"
+#include "ops/conv/depthwise/sm90_banded/plan.h"
 #include "ops/reduce/plan.h"
 #include "targets.h"
 
@@ -15,11 +16,10 @@ namespace jax_ops {
 namespace {
 
 // The steps of a convolution's call or, if `every`, each plan that could run it alone.
-std::vector<Candidate> plans(std::string_view target, DirectCall& call, int shared_bytes,
-                             bool is_hopper, bool every) {
+std::vector<Candidate> plans(std::string_view target, DirectCall& call, Gpu gpu, bool every) {
   const auto answer = [&](const auto& job) -> std::vector<Candidate> {
-    if (every) return candidates(job.problem, {shared_bytes, is_hopper});
-    const auto& steps = route(job.problem, {shared_bytes, is_hopper}, call.text("plan"));
+    if (every) return candidates(job.problem);
+    const auto& steps = route(job.problem, call.text("plan"));
     return {steps.begin(), steps.end()};
   };
   static const std::map<std::string_view, Pass> kDense = {
@@ -28,10 +28,10 @@ std::vector<Candidate> plans(std::string_view target, DirectCall& call, int shar
       {"jax_ops_dense_weight_gradient_v1", Pass::kWgrad},
       {"jax_ops_dense_backward_v1", Pass::kBackward}};
   call.stream.only_loads = true;  // its buffers lie nowhere
-  if (kDense.contains(target)) return answer(dense::read(call, kDense.at(target)));
-  if (target == "jax_ops_depthwise_v1") return answer(depthwise::read_forward(call));
+  if (kDense.contains(target)) return answer(dense::read(call, kDense.at(target), gpu));
+  if (target == "jax_ops_depthwise_v1") return answer(depthwise::read_forward(call, gpu));
   require(target == "jax_ops_depthwise_backward_v1", target, " has no plans to choose from");
-  return answer(depthwise::read_backward(call));
+  return answer(depthwise::read_backward(call, gpu));
 }
 
 // Some plans of one family, which a fit estimates again and again.
@@ -65,6 +65,9 @@ PYBIND11_MODULE(_native, module) {
                                   py::arg("execute") = capsule<op::handler, kOnDevice>());
   JAX_OPS_DEVICE_TARGETS(ADD_DEVICE)
   module.def("driver_version", &device::driver_version);
+  module.def("gpu_of", &device::gpu_of);
+  module.attr("toolkit_version") = device::toolkit_version();
+  module.attr("machine_code") = std::vector<int>{JAX_OPS_MACHINE_CODE};
   module.def("synchronize", &device::synchronize);
   module.def("run", [](std::string_view target, DirectCall& call) {
     call.stream = {};
@@ -78,8 +81,13 @@ PYBIND11_MODULE(_native, module) {
   module.def("fprop_workspace", &dense::fprop_workspace_bytes);
   module.def("wgrad_workspace", &dense::wgrad_workspace_bytes);
   module.def("depthwise_workspace", &depthwise::workspace_bytes);
+  module.attr("max_split") = depthwise::kMaxSplit;
+  module.attr("least_long_width") = depthwise::sm90_banded::kLeastLongWidth;
   module.attr("tiled_stride") = depthwise::kMaxTiledStride;
 
+  py::class_<Gpu>(module, "Gpu").def(py::init<int, int, int, bool>()).def("astuple", [](Gpu gpu) {
+    return std::tuple(gpu.multiprocessors, gpu.shared_bytes, gpu.max_cluster, gpu.is_hopper);
+  });
   py::class_<DirectCall>(module, "Call")
       .def(py::init<std::vector<DirectCall::Slot>, std::vector<DirectCall::Slot>,
                     DirectCall::Attributes>());

@@ -11,6 +11,8 @@
   TARGET("jax_ops_reduce_v1", reduce, handle)                               \
   TARGET("jax_ops_clip_v1", clip, handle_forward)                           \
   TARGET("jax_ops_clip_backward_v1", clip, handle_backward)                 \
+  TARGET("jax_ops_snake_v1", snake, handle_forward)                         \
+  TARGET("jax_ops_snake_backward_v1", snake, handle_backward)               \
   TARGET("jax_ops_uniform_v1", random, handle_uniform)                      \
   TARGET("jax_ops_dropout_v1", random, handle_dropout)                      \
   TARGET("jax_ops_split_v1", split, handle_split)                           \

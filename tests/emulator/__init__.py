@@ -21,13 +21,15 @@ import jax
 from jax_ops._core import extension
 from tools.gpus import GPUS
 
+_PARAMETER_BYTES = 32764
 SOURCE = pathlib.Path(__file__).parent
+BUILD = SOURCE.parents[1] / "build"
 SANITIZED = "libasan" in os.environ.get("LD_PRELOAD", "")
 
 
 def build(sanitized):
     name = f"jax-{jax.__version__}"
-    folder = SOURCE.parents[1] / "build" / ("emulator-asan" if sanitized else "emulator")
+    folder = BUILD / ("emulator-asan" if sanitized else "emulator")
     folder.mkdir(parents=True, exist_ok=True)
     tools = os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]])
     environment = {**os.environ, "PATH": tools, "LD_PRELOAD": ""}
@@ -51,7 +53,8 @@ def load():
     library.target_name.restype = library.kernel_name.restype = ctypes.c_char_p
     library.target_entry.restype = ctypes.c_void_p
     library.kernel_launches.restype = library.work_done.restype = ctypes.c_int64
-    library.set_gpu(*GPUS["9.0"])
+    library.set_gpu(*GPUS["H100"][1:])
+    library.set_parameter_bytes(_PARAMETER_BYTES)
     extension.emulate_on_cpu(
         {
             library.target_name(i).decode(): jax.ffi.pycapsule(
@@ -77,6 +80,10 @@ def launches():
     }
 
 
+def parameter_sizes():
+    return {name: load().kernel_parameter_bytes(i) for i, name in enumerate(launches())}
+
+
 def launched_since(before):
     """The instantiations that have run since `launches` gave `before`."""
     return [name for name, count in launches().items() if count > before[name]]
@@ -97,8 +104,10 @@ def exchanges():
     return launches()["device::Exchange*"]
 
 
-def set_gpu(capability):
-    load().set_gpu(*GPUS[capability])
+def set_gpu(model, old_driver=False):
+    """An `old_driver` is one of CUDA 12.0."""
+    load().set_gpu(*GPUS[model][1:])
+    load().set_parameter_bytes(4096 if old_driver else _PARAMETER_BYTES)
 
 
 def set_reversed(value):

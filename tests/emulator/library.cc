@@ -34,8 +34,14 @@ struct Target {
   {name, &jax_ops::entry<emulated<jax_ops::op::handler>, jax_ops::Stage::kOnHost>},
 const Target kTargets[] = {JAX_OPS_DEVICE_TARGETS(TARGET)};
 
-std::deque<std::pair<std::string, int64_t>>& kernels() {
-  static std::deque<std::pair<std::string, int64_t>> all;
+struct Enrolled {
+  std::string name;
+  int parameter_bytes;
+  int64_t launches = 0;
+};
+
+std::deque<Enrolled>& kernels() {
+  static std::deque<Enrolled> all;
   return all;
 }
 
@@ -50,9 +56,9 @@ T rounded_down(T a, T b, T c) {
 
 }  // namespace
 
-int64_t* enrol(const char* mangled_name) {
+int64_t* enrol(const char* mangled_name, int parameter_bytes) {
   char* name = abi::__cxa_demangle(mangled_name, nullptr, nullptr, nullptr);
-  int64_t* count = &kernels().emplace_back(name, 0).second;
+  int64_t* count = &kernels().emplace_back(Enrolled{name, parameter_bytes}).launches;
   std::free(name);
   return count;
 }
@@ -66,12 +72,16 @@ int target_count() { return std::size(kTargets); }
 const char* target_name(int i) { return kTargets[i].name; }
 void* target_entry(int i) { return reinterpret_cast<void*>(kTargets[i].entry); }
 int kernel_count() { return kernels().size(); }
-const char* kernel_name(int i) { return kernels()[i].first.c_str(); }
-int64_t kernel_launches(int i) { return kernels()[i].second; }
+const char* kernel_name(int i) { return kernels()[i].name.c_str(); }
+int64_t kernel_launches(int i) { return kernels()[i].launches; }
+int kernel_parameter_bytes(int i) { return kernels()[i].parameter_bytes; }
 void set_reversed(int value) { reversed = value; }
 void sample(int accesses) { sampled_accesses = accesses; }
 int64_t work_done() { return work; }
-void set_gpu(int shared_bytes, int is_hopper) { gpu = {shared_bytes, is_hopper != 0}; }
+void set_gpu(int multiprocessors, int shared_bytes, int max_cluster, int is_hopper) {
+  gpu = {multiprocessors, shared_bytes, max_cluster, is_hopper != 0};
+}
+void set_parameter_bytes(int bytes) { parameter_bytes = bytes; }
 }
 #pragma GCC visibility pop
 
@@ -82,3 +92,5 @@ void jax_ops::device::fill_zero(Stream stream, void* data, int64_t bytes) {
 }
 
 jax_ops::device::Gpu jax_ops::device::current_gpu() { return emulator::gpu; }
+
+int jax_ops::device::max_parameter_bytes() { return emulator::parameter_bytes; }

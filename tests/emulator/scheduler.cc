@@ -166,7 +166,7 @@ void run_cluster(int first_block) {
     if (failure) return;
     if (count_in(State::kDone) == all) {
       if (!warpgroups_kept_in_step())
-        failure = "only some warps of a team started or awaited a product";
+        failure = "only some warps of a warpgroup started or awaited a product";
       return;
     }
     if (count_in(State::kAtClusterBarrier) != all) break;

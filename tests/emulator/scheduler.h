@@ -85,9 +85,10 @@ void take_warpgroup_step(WarpgroupStep step);
 extern bool reversed;
 
 inline jax_ops::device::Gpu gpu;
+inline int parameter_bytes;
 
 // Gives a kernel's count of launches, which also stands for the kernel.
-int64_t* enrol(const char* mangled_name);
+int64_t* enrol(const char* mangled_name, int parameter_bytes = 0);
 
 // The kernels that the rehearsal of the call in progress has loaded.
 inline thread_local std::set<const int64_t*> loaded;

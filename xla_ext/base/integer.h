@@ -11,10 +11,6 @@ namespace jax_ops {
 inline constexpr int kVectorBytes = 16;
 inline constexpr int kWarp = 32;
 
-// Plans size their grids for this many multiprocessors, an H100's, on every GPU. The order of a sum
-// then does not depend on how many the GPU has.
-inline constexpr int kNominalMultiprocessors = 132;
-
 template <typename T>
 JAX_OPS_INLINE constexpr T least(T a, T b) {
   return b < a ? b : a;

@@ -36,7 +36,7 @@ struct Slabs {
 };
 
 // `axes` is the layout of the rows as broadcast to the slabs.
-inline std::optional<Slabs> find_slabs(const Layout& axes, int element_bytes) {
+inline std::optional<Slabs> find_slabs(const Layout& axes, int element_bytes, int multiprocessors) {
   constexpr int64_t kTileBytes = 16384, kMostCopies = 64, kBankBytes = 128, kMostConflicts = 4;
   const int middle = axes.stride(0) != 0;
   if (axes.rank() != middle + 2) return {};
@@ -48,7 +48,7 @@ inline std::optional<Slabs> find_slabs(const Layout& axes, int element_bytes) {
   if (std::gcd(bytes, kBankBytes) > kMostConflicts * most<int64_t>(row_bytes, 4)) return {};
   const int64_t count = axes.size(middle + 1);
   // A small array is spread out until a thread has one element of a row.
-  const int64_t spread = most(count / (4 * kNominalMultiprocessors), Slabs::kThreads / width);
+  const int64_t spread = most(count / (4 * multiprocessors), Slabs::kThreads / width);
   const int per_block = clamped(spread, 1, kTileBytes / bytes), size = copies * width;
   return Slabs{count,
                int(copies),

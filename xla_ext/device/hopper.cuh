@@ -85,6 +85,7 @@ JAX_OPS_DEVICE void wgmma_async(float (&sums)[kTiles][N / 2], uint32_t (&a)[kSte
   JAX_OPS_UNROLL
   for (int i = 0; i < 4 * kTiles * kSteps; ++i)
     asm volatile("" : "+r"(a[i / 4 / kTiles][i / 4 % kTiles][i % 4]));
+  pin(sums);
   JAX_OPS_HOPPER("wgmma.fence.sync.aligned;" ::);
   JAX_OPS_UNROLL
   for (int i = 0; i < kSteps * kTiles; ++i) {
@@ -120,8 +121,7 @@ JAX_OPS_DEVICE void wgmma_async_shared(float (&sums)[1][N / 2], const void* a, i
                  first_b = b_lines << 16 | (shared_address(b) >> 4 & 0x3fff);
   float (&d)[N / 2] = sums[0];
   uint32_t spare[5];
-  JAX_OPS_UNROLL
-  for (float& sum : d) asm volatile("" : "+f"(sum));
+  pin(sums);
   JAX_OPS_HOPPER("wgmma.fence.sync.aligned;" ::);
   JAX_OPS_UNROLL
   for (int i = 0; i < kSteps; ++i, ++step) {

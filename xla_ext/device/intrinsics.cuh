@@ -175,6 +175,18 @@ JAX_OPS_DEVICE void read_fresh(const void* from, uint32_t* words) {
   words[0] = v.x, words[1] = v.y, words[2] = v.z, words[3] = v.w;
 }
 
+// The opposite of `keep`: what follows from it is worked out again in every round of a loop. That
+// is cheaper than a spill, which only the code for Hopper has the registers to avoid.
+JAX_OPS_DEVICE int thread_index_anew() {
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+  return thread_index();
+#else
+  int index;
+  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(index));
+  return index;
+#endif
+}
+
 // Hides how a value was made, so that the compiler keeps it instead of working it out again in
 // every round of a loop.
 template <typename T>
@@ -261,5 +273,8 @@ JAX_OPS_DEVICE float fast_reciprocal(float x) {
   asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;
 }
+
+// Likewise, but good only to about 2^-21 of the larger of x and 1.
+JAX_OPS_DEVICE float fast_sin(float x) { return __sinf(x); }
 
 }  // namespace jax_ops::device

@@ -13,12 +13,6 @@ namespace jax_ops::device {
 
 void check(cudaError_t status, const char* action);
 
-#ifdef __CUDA_ARCH_FEAT_SM90_ALL
-inline constexpr bool kBuildsHopper = true;
-#else
-inline constexpr bool kBuildsHopper = false;
-#endif
-
 // __grid_constant__ lets a kernel index its tables in place, with no copy to local memory.
 template <typename Kernel>
 __global__ void __launch_bounds__(Kernel::kThreads, Kernel::kMinBlocks)

@@ -184,6 +184,13 @@ JAX_OPS_DEVICE void multiply_tile(float (&d)[N / 2], uint32_t (&a)[4], uint64_t 
   JAX_OPS_WIDTH(128);
 }
 
+// Keeps the compiler from moving the sums across a fence or a wait. ptxas would add fences.
+template <int kTiles, int kCount>
+JAX_OPS_DEVICE void pin(float (&sums)[kTiles][kCount]) {
+  JAX_OPS_UNROLL
+  for (int i = 0; i < kTiles * kCount; ++i) asm volatile("" : "+f"(sums[i / kCount][i % kCount]));
+}
+
 // Nothing may touch `a` or `sums` until the products are done, so other warps fill the wait.
 template <typename T, int N, bool kTransposed, int kSteps, int kTiles>
 JAX_OPS_DEVICE void multiply(float (&sums)[kTiles][N / 2], uint32_t (&a)[kSteps][kTiles][4],
@@ -195,6 +202,7 @@ JAX_OPS_DEVICE void multiply(float (&sums)[kTiles][N / 2], uint32_t (&a)[kSteps]
   JAX_OPS_UNROLL
   for (int i = 0; i < 4 * kTiles * kSteps; ++i)
     asm volatile("" : "+r"(a[i / 4 / kTiles][i / 4 % kTiles][i % 4]));
+  pin(sums);
   asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
   JAX_OPS_UNROLL
   for (int i = 0; i < kSteps * kTiles; ++i) {
@@ -204,8 +212,7 @@ JAX_OPS_DEVICE void multiply(float (&sums)[kTiles][N / 2], uint32_t (&a)[kSteps]
                                      kFixed | (origin + offset));
   }
   asm volatile("wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0;" ::: "memory");
-  JAX_OPS_UNROLL
-  for (int i = 0; i < kTiles * N / 2; ++i) asm volatile("" : "+f"(sums[i / (N / 2)][i % (N / 2)]));
+  pin(sums);
 }
 
 #else
@@ -218,9 +225,11 @@ JAX_OPS_DEVICE void multiply_step(float (&sums)[kTiles][N / 2], uint32_t (&a)[kT
   uint32_t words[4];
   JAX_OPS_UNROLL
   for (int j = 0; j < N / 8; ++j) {
-    const int line = 8 * (kTransposed ? half : j + second) + lane % 8,
-              vector = kTransposed ? j + second : half;
-    if (j % 2 == 0) ldmatrix<kTransposed>(b + panel_offset(lines, line, 16 * vector), words);
+    // Eight lines on, the swizzle repeats, so one address serves all.
+    const char* from = kTransposed ? b + panel_offset(lines, 8 * half + lane % 8, 16 * (j + second))
+                                   : b + panel_offset(lines, 8 * second + lane % 8, 16 * half) +
+                                         8 * j * kPanelLineBytes;
+    if (j % 2 == 0) ldmatrix<kTransposed>(from, words);
     JAX_OPS_UNROLL
     for (int tile = 0; tile < kTiles; ++tile) {
       float* d = sums[tile] + 4 * j;

@@ -204,6 +204,14 @@ struct Pack {
   }
 };
 
+// N packs that lie apart in memory, numbered as one run of elements.
+template <typename T, int V, int N>
+struct Packs {
+  Pack<T, V> of[N];
+
+  JAX_OPS_DEVICE Value<T> operator[](int i) const { return of[i / V][i % V]; }
+};
+
 // How many of a pack's N elements exist, given how many are left in the array.
 template <int N>
 JAX_OPS_DEVICE int pack_count(int64_t left) {

@@ -17,9 +17,14 @@ struct Stream {
 // The shared memory that a block may use on every supported GPU: 8.6, 8.9 and 12.x have no more.
 inline constexpr int kLeastSharedBytes = 99 * 1024;
 
-// What plans depend on.
+// Room for a kernel's parameters under a driver of CUDA 12.0, and under any newer one.
+inline constexpr int kLeastParameterBytes = 4096, kMostParameterBytes = 32764;
+
+// What plans depend on. It is the same on all cards of a model, and so is the order of each sum.
 struct Gpu {
+  int multiprocessors;
   int shared_bytes;  // the most that a block may use
+  int max_cluster;   // up to kMaxCluster
   // Whether it runs the code that was built for sm_90a. All others, newer too, run compute_80's.
   bool is_hopper;
 
@@ -29,6 +34,11 @@ struct Gpu {
 // XLA makes the stream's device the current one before it calls a handler.
 Gpu current_gpu();
 
+// Leaves the current device as it was.
+Gpu gpu_of(int device);
+
+int max_parameter_bytes();
+
 struct Grid {
   int64_t blocks;
   int threads;
@@ -37,6 +47,13 @@ struct Grid {
 };
 
 inline constexpr int kMaxCluster = 8;
+
+// Whether this is the code for sm_90a. The emulator has one build, which stands for that.
+#if defined(__CUDA_ARCH_FEAT_SM90_ALL) || !defined(__CUDACC__)
+inline constexpr bool kBuildsHopper = true;
+#else
+inline constexpr bool kBuildsHopper = false;
+#endif
 
 // A kernel that cannot do without Hopper's instructions declares kNeedsHopper.
 template <typename Kernel>
@@ -68,7 +85,8 @@ void fill_zero(Stream stream, void* data, int64_t bytes);
 // Waits for all that the current device has been given. No handler may.
 void synchronize();
 
-// As 1000 * major + 10 * minor; 0 with no driver. Creates no context.
+// As 1000 * major + 10 * minor; 0 with no driver. Neither creates a context.
 int driver_version();
+int toolkit_version();
 
 }  // namespace jax_ops::device

@@ -1,6 +1,7 @@
 #include "ffi/bind.h"
 
 #include <unordered_set>
+#include <utility>
 
 #include "base/integer.h"
 #include "xla/ffi/api/ffi.h"
@@ -48,6 +49,14 @@ class XlaCall : public Call {
       : attributes_(attributes) {
     operands = slots(args, "operand_slots");
     results = slots(rets, "result_slots");
+    if (has("merged")) merge_pieces(args.size() + rets.size());
+  }
+
+  // What `merge_pieces` left out of the results must add nothing to their sums.
+  void clear_unused() const {
+#ifndef JAX_OPS_WITHOUT_KERNELS
+    for (const auto& bytes : unused_) device::fill_zero(stream, bytes.data(), bytes.size());
+#endif
   }
 
   void expect_aligned() const {
@@ -67,9 +76,11 @@ class XlaCall : public Call {
     return Shape(values.begin(), values.size());
   }
 
-  std::string_view text(std::string_view name) const override {
-    return attributes_.contains(name) ? attribute<std::string_view>(name) : "";
+  std::string_view raw_text(std::string_view name) const override {
+    return attribute<std::string_view>(name);
   }
+
+  bool has(std::string_view name) const override { return attributes_.contains(name); }
 
  private:
   template <typename T>
@@ -97,7 +108,62 @@ class XlaCall : public Call {
     return all;
   }
 
+  // On an Auto mesh each buffer begins with the same few axes, which count the device's pieces of
+  // the call; see _core/auto_mesh.py. In memory each lies just outside the axis that `merged`
+  // names, so the pieces are one array. For -1 it lies outside all others, and only its first entry
+  // is used.
+  void merge_pieces(size_t buffers) {
+    const Shape merged = integers("merged");
+    const size_t count = buffers ? merged.size() / buffers : 0;
+    require(count && count * buffers == merged.size(), "merged does not fit the buffers");
+    const bool is_uncut = has("uncut") && holds_all_pieces(integers("uncut"));
+    shapes_.reserve(buffers);
+    for (auto* side : {&operands, &results}) {
+      for (Buffer& buffer : *side) {
+        if (!buffer) continue;
+        const Shape whole = buffer.shape;
+        require(whole.size() >= count, "shape ", whole, " has no axes for its pieces");
+        const Shape axes = merged.subspan(count * shapes_.size(), count);
+        auto& shape = shapes_.emplace_back(whole.begin() + count, whole.end());
+        for (size_t i = 0; i < count; ++i) {
+          require(axes[i] < std::ssize(shape) && whole[i], "merged does not fit shape ", whole);
+          if (axes[i] >= 0) shape[axes[i]] *= whole[i];
+        }
+        const std::span bytes(static_cast<char*>(buffer.data), buffer.bytes());
+        buffer.shape = Shape(shape.data(), shape.size());
+        if (side == &results && buffer.bytes() < std::ssize(bytes))
+          unused_.push_back(bytes.subspan(buffer.bytes()));
+      }
+    }
+    if (is_uncut) drop_halos();
+  }
+
+  // `uncut` is one of those axes, and the number of pieces that all devices together have on it.
+  bool holds_all_pieces(Shape uncut) const {
+    const auto first = std::ranges::find(operands, true, &Buffer::present);
+    require(uncut.rank() == 2 && first != operands.end() && 0 <= uncut[0] &&
+                uncut[0] < first->shape.rank(),
+            "uncut does not fit the buffers");
+    return first->shape[uncut[0]] == uncut[1];
+  }
+
+  // Such a device has no neighbour, so its halo is zeros. Kernels are faster without one.
+  void drop_halos() {
+    for (const auto& [name, side] :
+         {std::pair{"halo_operands", &operands}, std::pair{"halo_results", &results}}) {
+      const Shape flags = integers(name);
+      require(flags.size() <= side->size(), name, " does not fit the buffers");
+      for (size_t slot = 0; slot < flags.size(); ++slot) {
+        if (!flags[slot]) continue;
+        const Buffer halo = std::exchange((*side)[slot], {});
+        if (side == &results) unused_.emplace_back(static_cast<char*>(halo.data), halo.bytes());
+      }
+    }
+  }
+
   ffi::Dictionary attributes_;
+  std::vector<std::vector<int64_t>> shapes_;
+  std::vector<std::span<char>> unused_;
 };
 
 // A hash of all that a plan depends on: the types and shapes of the buffers, and the attributes.
@@ -142,6 +208,7 @@ ffi::Error run(Stage stage, device::StreamHandle* stream, ffi::RemainingArgs arg
     if (stage == Stage::kOnDevice) call.expect_aligned();
     call.stream.handle = stream;
     stage == Stage::kLoad ? rehearse(current, call) : current(call);
+    if (stage != Stage::kLoad) call.clear_unused();
     return ffi::Error::Success();
   } catch (const std::invalid_argument& error) {
     return ffi::Error::InvalidArgument(std::string("jax_ops: ") + error.what());

@@ -59,6 +59,11 @@ struct InPlace {
   }
 };
 
+// The slots that a call has gained since its first release. It has all of them or none.
+struct Added {
+  size_t operands, results;
+};
+
 // Such buffers come from programs that were exported without the barriers of _core/lowering.py.
 inline constexpr char kExportAgain[] = ". If this program was exported, export it again.";
 
@@ -70,7 +75,10 @@ class Call {
   std::vector<Buffer> operands, results;
 
   // Every handler begins with this. It also refuses results that overlap operands.
-  void expect_slots(size_t operand_count, size_t result_count, InPlace in_place = {}) const {
+  void expect_slots(size_t operand_count, size_t result_count, InPlace in_place = {},
+                    Added added = {}) const {
+    if (operands.size() > operand_count)
+      operand_count += added.operands, result_count += added.results;
     require(operands.size() == operand_count && results.size() == result_count, "expected ",
             operand_count, " operand and ", result_count, " result slots, got ", operands.size(),
             " and ", results.size());
@@ -91,13 +99,21 @@ class Call {
   }
   const Buffer& result(size_t slot, const char* name) const { return needed(results, slot, name); }
 
+  // For a slot that was added.
+  Buffer added_operand(size_t slot) const {
+    return slot < operands.size() ? operands[slot] : Buffer{};
+  }
+
+  virtual bool has(std::string_view attribute) const = 0;
+
   // Each refuses an attribute that is missing or of another type.
   virtual int64_t raw_integer(std::string_view name) const = 0;
   virtual double real(std::string_view name) const = 0;
   virtual Shape integers(std::string_view name) const = 0;
+  virtual std::string_view raw_text(std::string_view name) const = 0;
 
   // Empty if it is absent.
-  virtual std::string_view text(std::string_view name) const = 0;
+  std::string_view text(std::string_view name) const { return has(name) ? raw_text(name) : ""; }
 
   int64_t integer(std::string_view name, int64_t low, int64_t high = kMaxExtent) const {
     const int64_t value = raw_integer(name);

@@ -35,9 +35,11 @@ class DirectCall : public Call {
     return attribute<std::vector<int64_t>>(name);
   }
 
-  std::string_view text(std::string_view name) const override {
-    return attributes_.contains(name) ? attribute<std::string>(name) : std::string_view();
+  std::string_view raw_text(std::string_view name) const override {
+    return attribute<std::string>(name);
   }
+
+  bool has(std::string_view name) const override { return attributes_.contains(name); }
 
  private:
   static Buffer view(const Slot& slot) {

@@ -5,6 +5,7 @@
 #include <cmath>
 #include <cstring>
 #include <typeinfo>
+#include <vector>
 
 #include "base/integer.h"
 #include "base/types.h"
@@ -13,6 +14,7 @@
 namespace jax_ops::device {
 
 inline int thread_index() { return emulator::place.thread; }
+inline int thread_index_anew() { return thread_index(); }
 inline int thread_count() { return emulator::place.threads; }
 inline int block_index() { return emulator::place.block; }
 inline void sync_block() { emulator::block_barrier(); }
@@ -135,7 +137,14 @@ inline uint32_t as_bits(float value) { return std::bit_cast<uint32_t>(value); }
 inline double as_float(uint64_t bits) { return std::bit_cast<double>(bits); }
 inline uint64_t as_bits(double value) { return std::bit_cast<uint64_t>(value); }
 
-inline float widen_f16(uint16_t bits) { return std::bit_cast<_Float16>(bits); }
+// The host converts in software, several times slower.
+inline const std::vector<float> kWidened = [] {
+  std::vector<float> table(1 << 16);
+  for (int bits = 0; bits < 1 << 16; ++bits) table[bits] = std::bit_cast<_Float16>(uint16_t(bits));
+  return table;
+}();
+
+inline float widen_f16(uint16_t bits) { return kWidened[bits]; }
 
 template <typename T>
 uint32_t round_one(float value) {
@@ -167,5 +176,6 @@ inline double fma_down(double a, double b, double c) { return emulator::fma_down
 
 inline float fast_exp(float x) { return std::exp(x); }
 inline float fast_reciprocal(float x) { return 1 / x; }
+inline float fast_sin(float x) { return std::sin(x); }
 
 }  // namespace jax_ops::device

@@ -65,9 +65,10 @@ inline uint32_t round_tf32(uint32_t bits) {
 }
 
 template <typename T>
-float tensor_element(const void* from) {
-  uint32_t bits;
-  read<sizeof(T)>(from, &bits);
+[[gnu::always_inline]] inline float tensor_element(const void* from) {
+  std::conditional_t<sizeof(T) == 2, uint16_t, uint32_t> stored;
+  std::memcpy(&stored, from, sizeof(T));
+  const uint32_t bits = stored;
   if (std::is_same_v<T, f16>) return widen_f16(bits);
   return as_float(std::is_same_v<T, bf16> ? bits << 16 : bits & ~0x1fffu);
 }
@@ -76,7 +77,9 @@ template <typename T>
 [[gnu::noinline]] void mma_m16n8k16(float* sums, const uint32_t (&a)[4], uint32_t low,
                                     uint32_t high) {
   const auto* lanes = emulator::share_with_warp(std::array{a[0], a[2], a[1], a[3], low, high});
-  for (int k = 0; k < 16 && !emulator::sampled_accesses; ++k) {
+  if (emulator::sampled_accesses) return;
+  emulator::work += 64;
+  for (int k = 0; k < 16; ++k) {
     const auto term = [&](int line, int first) {
       return tensor_element<T>(
           reinterpret_cast<const T*>(&lanes[4 * line + k / 2 % 4][first + k / 8]) + k % 2);
@@ -98,6 +101,7 @@ void add_rows(float (&totals)[4], const uint32_t (&a)[4]) {
 template <typename T, int kTiles>
 bool are_finite(const uint32_t (&a)[kTiles][1][4]) {
   for (int i = 0; i < 8 * kTiles; ++i) {
+    emulator::count_access();
     if (!std::isfinite(tensor_element<T>(reinterpret_cast<const T*>(a) + i))) return false;
   }
   return true;
@@ -123,19 +127,29 @@ template <typename T, bool kTransposed, auto offset>
                                      int step, int columns) {
   constexpr int kDepth = 32 / sizeof(T);
   const auto* lanes = emulator::share_with_warp(std::to_array(a)) + lane_index() / 4 * 4;
-  for (int k = 0; k < kDepth && !emulator::sampled_accesses; ++k) {
-    const int byte = k * sizeof(T);
+  if (emulator::sampled_accesses) return;
+  emulator::work += kDepth * (2 + columns / 4);
+  float upper[kDepth], lower[kDepth];
+  for (unsigned k = 0; k < kDepth; ++k) {
+    const unsigned byte = k * sizeof(T);
     const auto* words =
         reinterpret_cast<const char*>(&lanes[byte / 4 % 4][byte / 16 * 2]) + byte % 4;
-    const float upper = tensor_element<T>(words), lower = tensor_element<T>(words + 4);
-    for (int i = 0; i < columns / 4; ++i) {
-      const int n = i / 2 * 8 + lane_index() % 4 * 2 + i % 2;
-      const float factor =
-          tensor_element<T>(b + (kTransposed ? offset(lines, 16 * step + k, 2 * n)
-                                             : offset(lines, n, 32 * step + byte)));
-      sums[i / 2 * 4 + i % 2] += upper * factor;
-      sums[i / 2 * 4 + i % 2 + 2] += lower * factor;
+    upper[k] = tensor_element<T>(words), lower[k] = tensor_element<T>(words + 4);
+  }
+  for (int i = 0; i < columns / 4; ++i) {
+    const int n = i / 2 * 8 + lane_index() % 4 * 2 + i % 2;
+    float *own = sums + i / 2 * 4 + i % 2, first = own[0], second = own[2];
+    // A line is contiguous within each vector.
+    constexpr int kRun = kTransposed ? 1 : kDepth / 2;
+    for (int start = 0; start < kDepth; start += kRun) {
+      const char* run = b + (kTransposed ? offset(lines, 16 * step + start, 2 * n)
+                                         : offset(lines, n, 32 * step + start * sizeof(T)));
+      for (int k = 0; k < kRun; ++k) {
+        const float factor = tensor_element<T>(run + k * sizeof(T));
+        first += upper[start + k] * factor, second += lower[start + k] * factor;
+      }
     }
+    own[0] = first, own[2] = second;
   }
 }
 

@@ -10,7 +10,8 @@ void handle(const Call& call) {
   require(x.same_type(y), "x and y differ in type");
   require(x.shape.broadcasts_to(y.shape), "x ", x.shape, " does not broadcast to ", y.shape);
   if (y.elements() == 0) return;
-  launch(call.stream, make_plan(x.shape, y.shape, x.element_bytes), x.data, y.data);
+  const Plan plan = make_plan(x.shape, y.shape, x.element_bytes, device::current_gpu());
+  launch(call.stream, plan, x.data, y.data);
 }
 
 }  // namespace jax_ops::broadcast

@@ -22,7 +22,7 @@ int64_t period(const Layout& layout, int per_vector) {
 
 }  // namespace
 
-Plan make_plan(Shape source, Shape target, int element_bytes) {
+Plan make_plan(Shape source, Shape target, int element_bytes, device::Gpu gpu) {
   Plan plan{};
   plan.word_bytes = least(element_bytes, 8);
   const int64_t words_per_element = element_bytes / plan.word_bytes;
@@ -32,7 +32,7 @@ Plan make_plan(Shape source, Shape target, int element_bytes) {
   plan.layout = Layout::broadcast(from, to);
   plan.words = Shape(to).elements();
 
-  plan.slabs = find_slabs(plan.layout, plan.word_bytes);
+  plan.slabs = find_slabs(plan.layout, plan.word_bytes, gpu.multiprocessors);
   if (plan.slabs) {
     plan.grid = {plan.slabs->blocks(), Slabs::kThreads, plan.slabs->shared_bytes};
     return plan;

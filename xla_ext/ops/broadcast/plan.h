@@ -19,7 +19,7 @@ struct Plan {
   std::optional<Slabs> slabs;  // if so, they replace all that follows word_bytes
 };
 
-Plan make_plan(Shape source, Shape target, int element_bytes);
+Plan make_plan(Shape source, Shape target, int element_bytes, device::Gpu);
 
 void launch(device::Stream stream, const Plan& plan, const void* x, void* y);
 

@@ -6,13 +6,7 @@ namespace {
 
 Input array_input(const char* name, const Buffer& buffer, const Buffer& result) {
   buffer.expect_type(name, result.type);
-  require(buffer.shape.broadcasts_to(result.shape), name, " ", buffer.shape,
-          " does not broadcast to ", result.shape);
-  Input input;
-  input.data = buffer.data;
-  input.whole = buffer.elements() == result.elements();
-  input.layout = Layout::broadcast(buffer.shape, result.shape);
-  return input;
+  return Input::of(name, buffer.data, buffer.shape, result.shape);
 }
 
 // A bound that is not an operand comes as the attributes <name>_bits and <name>_absent.
@@ -65,8 +59,8 @@ void handle_backward(const Call& call) {
   if (dy.elements() == 0) return;
   inputs.fixed =
       call.operands[1].shape.broadcasts_to(summed) && call.operands[2].shape.broadcasts_to(summed);
-  const reduce::Plan plan =
-      reduce::make_plan(dy.shape, summed, dy.type, dy.element_bytes, 2, out[5].bytes());
+  const reduce::Plan plan = reduce::make_plan(dy.shape, summed, dy.type, dy.element_bytes, 2,
+                                              out[5].bytes(), device::current_gpu());
   const reduce::Partials partials({{reduce::sums_of(out[3]), reduce::sums_of(out[4])}}, plan.parts,
                                   dy.type, out[5].data);
   launch_backward(call.stream, dy.type, plan, inputs, cotangents, partials.staged());

@@ -1,5 +1,5 @@
-#include "ops/clip/elementwise.cuh"
 #include "ops/clip/sources.cuh"
+#include "ops/elementwise/kernel.cuh"
 #include "ops/reduce/launch.cuh"
 
 namespace jax_ops::clip {
@@ -7,16 +7,16 @@ namespace jax_ops::clip {
 void launch_forward(device::Stream stream, Type type, int64_t elements, const Inputs& inputs,
                     void* y) {
   visit_number(type, [&]<typename T>(T) {
-    device::launch(stream, elementwise_grid(elements * sizeof(T)),
-                   Elementwise<Forward<T>>{elements, {static_cast<T*>(y), inputs}});
+    device::launch(stream, elementwise::grid_for(elements * sizeof(T)),
+                   elementwise::Kernel<Forward<T>>{elements, {static_cast<T*>(y), inputs}});
   });
 }
 
 void launch_backward(device::Stream stream, Type type, int64_t elements, const Inputs& inputs,
                      const Cotangents& cotangents) {
   visit_float(type, [&]<typename T>(T) {
-    device::launch(stream, elementwise_grid(elements * sizeof(T)),
-                   Elementwise<Backward<T, false>>{elements, {cotangents, inputs}});
+    device::launch(stream, elementwise::grid_for(elements * sizeof(T)),
+                   elementwise::Kernel<Backward<T, false>>{elements, {cotangents, inputs}});
   });
 }
 

@@ -1,20 +1,11 @@
 #pragma once
 
-#include "base/layout.h"
+#include "ops/elementwise/input.h"
 #include "ops/reduce/plan.h"
 
 namespace jax_ops::clip {
 
-inline constexpr int kThreads = 256;
-
-// x or a bound, as broadcast to the result.
-struct Input {
-  const void* data = nullptr;  // null for a constant
-  uint64_t constant = 0;       // the bits of one element
-  bool absent = false;         // no bound: the constant is the type's extreme, and never a tie
-  bool whole = false;          // has the result's shape, so the layout is not needed
-  Layout layout;
-};
+using elementwise::Input;
 
 struct Inputs {
   Input x, low, high;
@@ -27,10 +18,6 @@ struct Cotangents {
   const void* dy;
   void *dx, *dlow, *dhigh;
 };
-
-constexpr device::Grid elementwise_grid(int64_t bytes) {
-  return {ceil_div(bytes, kThreads * kVectorBytes), kThreads};
-}
 
 void launch_forward(device::Stream stream, Type type, int64_t elements, const Inputs& inputs,
                     void* y);

@@ -3,16 +3,27 @@
 
 #include <cmath>
 
-#include "device/intrinsics.cuh"
+#include "device/pack.cuh"
 #include "ops/conv/problem.h"
 
 namespace jax_ops {
 
 JAX_OPS_DEVICE float exponential(float x) { return device::fast_exp(x); }
 JAX_OPS_DEVICE double exponential(double x) { return exp(x); }
-JAX_OPS_DEVICE float sigmoid(float x) { return device::fast_reciprocal(1 + exponential(-x)); }
-JAX_OPS_DEVICE double sigmoid(double x) { return 1 / (1 + exponential(-x)); }
+JAX_OPS_DEVICE float reciprocal(float x) { return device::fast_reciprocal(x); }
+JAX_OPS_DEVICE double reciprocal(double x) { return 1 / x; }
+JAX_OPS_DEVICE double exp_minus_one(double x) { return expm1(x); }
 JAX_OPS_DEVICE double normal_cdf(double x) { return 0.5 * erfc(x * -0.7071067811865476); }
+
+template <typename V>
+JAX_OPS_DEVICE V sigmoid(V x) {
+  return reciprocal(1 + exponential(-x));
+}
+
+JAX_OPS_DEVICE float exp_minus_one(float x) {
+  const float series = 1 / 2.f + x * (1 / 6.f + x * (1 / 24.f + x * (1 / 120.f + x * (1 / 720.f))));
+  return fabsf(x) < 0.25f ? x + x * x * series : exponential(x) - 1;
+}
 
 // Abramowitz and Stegun 26.2.17: within 7.5e-8, in a third of erff's instructions.
 JAX_OPS_DEVICE float normal_cdf(float x) {
@@ -27,29 +38,58 @@ JAX_OPS_DEVICE float normal_cdf(float x) {
 // The tanh form of GELU is x * sigmoid(x * (kGeluLinear + kGeluCubic * x * x)).
 inline constexpr double kGeluLinear = 1.5957691216057308, kGeluCubic = 0.044715 * kGeluLinear;
 
-template <int N, typename V>
-JAX_OPS_DEVICE void activate(const Activation& activation, V* values) {
-  const auto each = [&](auto function) {
-    JAX_OPS_UNROLL
-    for (int i = 0; i < N; ++i) values[i] = function(values[i]);
-  };
-  if (activation.kind == Activation::kNone) return;
-  if (activation.kind == Activation::kSilu) {
+// Calls each(function) with the activation as a function of a V.
+template <typename V, typename Each>
+JAX_OPS_DEVICE void visit_activation(Activation::Kind kind, V slope, Each each) {
+  if (kind == Activation::kNone) return;
+  if (kind == Activation::kSilu) {
     each([](V x) { return x * sigmoid(x); });
-  } else if (activation.kind == Activation::kRelu) {
+  } else if (kind == Activation::kLeakyRelu) {
+    each([=](V x) { return x < 0 ? slope * x : x; });
+  } else if (kind == Activation::kRelu) {
     each([](V x) { return x < 0 ? 0 : x; });
-  } else if (activation.kind == Activation::kGelu) {
+  } else if (kind == Activation::kGelu) {
     each([](V x) { return x * normal_cdf(x); });
-  } else if (activation.kind == Activation::kGeluTanh) {
+  } else if (kind == Activation::kGeluTanh) {
     each([](V x) { return x * sigmoid(x * (V(kGeluLinear) + V(kGeluCubic) * x * x)); });
+  } else if (kind == Activation::kSigmoid) {
+    each([](V x) { return sigmoid(x); });
+  } else if (kind == Activation::kElu) {
+    each([](V x) { return x > 0 ? x : exp_minus_one(x); });
   } else {
-    each([slope = V(activation.slope)](V x) { return x < 0 ? slope * x : x; });
+    each([](V x) {
+      const V e = exp_minus_one(x > 20 ? 40 : 2 * x);
+      return e * reciprocal(e + 2);
+    });
   }
 }
 
-// Takes `cotangents` back through the activation of `inputs`. At 0 it follows jax.nn.
 template <int N, typename V>
-JAX_OPS_DEVICE void pull_back(const Activation& activation, const V* inputs, V* cotangents) {
+JAX_OPS_DEVICE void activate(const Activation& activation, V* values) {
+  visit_activation(activation.kind, V(activation.slope), [&](auto function) {
+    JAX_OPS_UNROLL
+    for (int i = 0; i < N; ++i) values[i] = function(values[i]);
+  });
+}
+
+// Elements as they are stored, in place. A word at a time takes few registers.
+template <typename T, int V, int N>
+JAX_OPS_DEVICE void activate(Activation::Kind kind, float slope, Pack<T, V> (&packs)[N]) {
+  constexpr int kPerWord = 4 / sizeof(T), kWords = V / kPerWord;
+  visit_activation(kind, slope, [&](auto function) {
+    JAX_OPS_UNROLL
+    for (int i = 0; i < N * kWords; ++i) {
+      uint32_t& word = packs[i / kWords].words[i % kWords];
+      const Pack<T, kPerWord> own{word};
+      const float values[] = {function(own[0]), function(own[kPerWord - 1])};
+      word = own.of(values).words[0];
+    }
+  });
+}
+
+// Takes `cotangents` back through the activation of `inputs`. At 0 it follows jax.nn.
+template <int N, typename Inputs, typename V>
+JAX_OPS_DEVICE void pull_back(const Activation& activation, const Inputs& inputs, V* cotangents) {
   const auto each = [&](auto function) {
     JAX_OPS_UNROLL
     for (int i = 0; i < N; ++i) cotangents[i] = function(inputs[i], cotangents[i]);
@@ -72,6 +112,14 @@ JAX_OPS_DEVICE void pull_back(const Activation& activation, const V* inputs, V* 
     });
   } else if (activation.kind == Activation::kLeakyRelu) {
     each([slope = V(activation.slope)](V x, V dy) { return x >= 0 ? dy : slope * dy; });
+  } else if (activation.kind == Activation::kElu) {
+    each([](V x, V dy) { return x > 0 ? dy : dy * exponential(x); });
+  } else if (activation) {
+    // tanh is a sigmoid, twice as tall and half as wide.
+    each([scale = V(activation.kind == Activation::kTanh ? 2 : 1)](V x, V dy) {
+      const V s = sigmoid(-scale * fabs(x));
+      return dy * (scale * scale) * (s - s * s);
+    });
   }
 }
 

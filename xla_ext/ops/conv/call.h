@@ -56,8 +56,20 @@ inline void expect_parameter(const char* name, const Buffer& buffer, Type x_type
 inline Epilogue read_epilogue(const Call& call, const Instances& instances, const Buffer& bias,
                               int64_t outs, Type x_type) {
   expect_parameter("bias", bias, x_type);
-  const auto kind = Activation::Kind(call.integer("activation", 0, Activation::kLeakyRelu));
+  const auto kind = Activation::Kind(call.integer("activation", 0, Activation::kSigmoid));
   return {read_operand("bias", instances, bias, {outs}), {kind, call.real("slope")}};
+}
+
+// None if the call has no such attribute.
+inline Activation read_input_activation(const Call& call, Activation::Kind last) {
+  if (!call.has("input_activation")) return {};
+  return {Activation::Kind(call.integer("input_activation", 0, last)), call.real("input_slope")};
+}
+
+inline void expect_something_to_fuse(const Convolution& conv) {
+  require(conv.channels && conv.out_channels && conv.length && conv.out_length &&
+              conv.type != Type::kF64,
+          "a fused call needs positions, channels, and a type other than float64");
 }
 
 }  // namespace jax_ops

@@ -39,6 +39,56 @@ JAX_OPS_DEVICE void finish(const Epilogue& epilogue, Acc* sums, Store store, voi
   store(y, sums);
 }
 
+// A thread's elements of the `Sources`, which it may load long before its sums are finished.
+template <typename Values>
+struct SourceValues {
+  Values factors = {}, residual = {};
+};
+
+template <typename T, int N>
+JAX_OPS_DEVICE void load_sources(const Sources& sources, int64_t offset, bool exists,
+                                 Pack<T, N>& factors, Pack<T, N>& residual) {
+  factors.load_if(exists && sources.factors, static_cast<const T*>(sources.factors) + offset);
+  residual.load_if(exists && sources.residual, static_cast<const T*>(sources.residual) + offset);
+}
+
+template <typename T>
+JAX_OPS_DEVICE void prefetch_sources(const Sources& sources, int64_t offset) {
+  if (sources.factors) device::prefetch(static_cast<const T*>(sources.factors) + offset);
+  if (sources.residual) device::prefetch(static_cast<const T*>(sources.residual) + offset);
+}
+
+// The same with sources.
+template <int N, typename Values, typename Acc, typename Store>
+JAX_OPS_DEVICE void finish(const Epilogue& epilogue, const Sources& sources,
+                           const SourceValues<Values>& values, Acc* sums, Store store, void* y,
+                           void* preactivation = nullptr) {
+  if (preactivation) store(preactivation, sums);
+  apply<N>(epilogue, sums);
+  if (sources.activation) {
+    pull_back<N>(sources.activation, values.factors, sums);
+  } else if (sources.factors) {
+    JAX_OPS_UNROLL
+    for (int i = 0; i < N; ++i) sums[i] *= values.factors[i];
+  }
+  if (sources.residual) {
+    JAX_OPS_UNROLL
+    for (int i = 0; i < N; ++i) sums[i] += values.residual[i];
+  }
+  store(y, sums);
+}
+
+// Takes the cotangents of y back through the `gate`, and gives the gate's own.
+template <int N, typename Values, typename Acc>
+JAX_OPS_DEVICE void pull_back_gate(const Epilogue& epilogue, const Acc* sums, const Values& gate,
+                                   Acc* cotangents, Acc* dgate) {
+  JAX_OPS_UNROLL
+  for (int i = 0; i < N; ++i) dgate[i] = sums[i];
+  apply<N>(epilogue, dgate);
+  JAX_OPS_UNROLL
+  for (int i = 0; i < N; ++i) dgate[i] *= cotangents[i], cotangents[i] *= gate[i];
+}
+
 // Takes the cotangents of y back to those of the `sums`.
 template <int N, typename Acc>
 JAX_OPS_DEVICE void pull_back(const Epilogue& epilogue, const Acc* sums, Acc* cotangents) {

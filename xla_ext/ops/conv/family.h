@@ -3,8 +3,9 @@
 //   struct Family {
 //     static constexpr std::string_view kName;  // that of its folder
 //     static constexpr Arch kArch;              // CMake reads this from the folder's plan.h
+//     static constexpr bool kFuses;             // optional: it is shown fused problems too
 //     using Plan, Rates;
-//     static void candidates(const Problem&, Gpu, Emit<Plan>);  // none: it cannot
+//     static void candidates(const Problem&, Emit<Plan>);  // none: it cannot
 //     static Traits traits(const Plan&);
 //     static Work work(const Problem&, const Plan&, const Rates&);
 //     static void launch(device::Stream, const Plan&, const Arguments&);
@@ -25,6 +26,9 @@ using device::Gpu;
 
 // Whether a family has no build for Hopper's own instructions, has one too, or runs only that.
 enum class Arch { kPortable, kSm90aToo, kSm90aOnly };
+
+template <typename Family>
+concept Fuses = Family::kFuses;
 
 template <typename Plan>
 using Emit = const std::function<void(const Plan&)>&;

@@ -12,13 +12,38 @@ namespace jax_ops {
 enum class Pass { kFprop, kDgrad, kWgrad, kBackward, kStep };
 
 struct Activation {
-  // Exported programs store these numbers.
-  enum Kind { kNone = 0, kSilu = 1, kRelu = 2, kGelu = 3, kGeluTanh = 4, kLeakyRelu = 5 };
+  // Exported programs store these by number. Snake has parameters, and only a depthwise prologue
+  // takes it.
+  enum Kind { kNone, kSilu, kRelu, kGelu, kGeluTanh, kLeakyRelu, kElu, kTanh, kSigmoid, kSnake };
 
   Kind kind;
   double slope;
 
+  JAX_OPS_INLINE explicit operator bool() const { return kind != kNone; }
+
   auto operator<=>(const Activation&) const = default;
+};
+
+// An array of channels and positions, in either order. Strides count elements.
+struct Signal {
+  void* data;
+  int64_t instance_stride, batch_stride, channel_stride, position_stride, length;
+
+  // With one channel or one position, the two orders are the same.
+  JAX_OPS_INLINE bool channels_last() const { return position_stride != 1; }
+
+  JAX_OPS_INLINE int64_t offset(int64_t instance, int64_t row, int64_t channel,
+                                int64_t position) const {
+    return instance * instance_stride + row * batch_stride + channel * channel_stride +
+           position * position_stride;
+  }
+
+  template <typename T>
+  JAX_OPS_INLINE T* at(int64_t instance, int64_t row, int64_t channel, int64_t position) const {
+    return static_cast<T*>(data) + offset(instance, row, channel, position);
+  }
+
+  auto operator<=>(const Signal&) const = default;
 };
 
 // An operand that the instances may share. Null if it was left out.
@@ -41,9 +66,21 @@ struct Epilogue {
   Activation activation;
 
   // Whether the sums, which start from the bias, are y as they stand.
-  JAX_OPS_INLINE bool is_bare() const { return activation.kind == Activation::kNone; }
+  JAX_OPS_INLINE bool is_bare() const { return !activation; }
 
   auto operator<=>(const Epilogue&) const = default;
+};
+
+// The arrays like y that a fused epilogue reads, after its activation. Null if they were left out.
+// The `factors` are a gate or, in a dgrad, the inputs of an `activation` whose derivative is one.
+struct Sources {
+  const void *factors, *residual;
+  Activation activation;
+
+  JAX_OPS_INLINE explicit operator bool() const { return factors || residual; }
+  int count() const { return bool(factors) + bool(residual); }
+
+  auto operator<=>(const Sources&) const = default;
 };
 
 // Output t reads inputs t * stride - pad + k * dilation, for k in [0, width).

@@ -7,17 +7,17 @@ namespace jax_ops::dense {
 
 namespace multistage {
 struct Rates {
-  double box_line = 0.474, copy = 261, piece = 5.65, half_piece = 30.8, single_piece = 10.1,
-         half_wait = 80.7;
-  double tile = 18.6, conflict = 7.42, by_elements = 5.25, column = 0.282, transpose = 16.6, x_kib = 2.67,
-         step_wait = 28.2;
-  double scale_tf32 = 0.755, scale_16bit = 0.776, alone = 2.53, byte = 0.0731;
-  double fprop = 6760, fprop_stage = 285, item = 123, chunk = 191, sum = 3.06, store = 8.13,
-         slow_store = 4.98, vector_line = 0.0136, scalar_line = 0.463;
-  double weight_copy = 310, weight_piece = 17.2, packing = 6780, packed_kib = 4.07, split_k = 1980,
-         split_sum = 4.89;
-  double wgrad = 7300, wgrad_stage = 424, dy_kib = 0.0318, rounded_kib = 12.1, first_kib = 53.9,
-         drain = 6.82, drain_chunk = 2290, wgrad_store = 2.64, finish = 1460, finish_sum = 0.0038;
+  double box_line = 0.427, copy = 321, piece = 7.35, half_piece = 33.9, single_piece = 9.54,
+         half_wait = 365;
+  double tile = 17.7, conflict = 10.2, by_elements = 4.59, column = 0.354, transpose = 19.3, x_kib = 3.55,
+         step_wait = 32;
+  double scale_tf32 = 0.685, scale_16bit = 0.707, alone = 2.51, byte = 0.0782;
+  double fprop = 7130, fprop_stage = 332, item = 66, chunk = 312, sum = 2.96, store = 6.94,
+         slow_store = 5.17, vector_line = 0.00331, scalar_line = 0.901, source = 56.3;
+  double weight_copy = 342, weight_piece = 20.4, packing = 7440, packed_kib = 4.37, split_k = 1550,
+         split_sum = 7.25;
+  double wgrad = 6790, wgrad_stage = 421, dy_kib = 0.00615, rounded_kib = 16.5, first_kib = 59.7,
+         drain = 1.62, drain_chunk = 4230, wgrad_store = 8.57, finish = 1380, finish_sum = 0.00312;
 };
 }  // namespace multistage
 
@@ -27,48 +27,29 @@ struct Rates {
     struct {
       double task, strip, shared;
     } vectors, words, halves, channels_first;
-    double traffic, narrow_traffic, instruction, wait, first_instruction, first_wait;
+    double traffic, narrow_traffic, gap, instruction, wait, first_instruction, first_wait;
   };
   struct Consumer {
     double issue, tile_issue, producer_issue, shared, tensor, stage, batch, tile, column, producer;
   };
-  struct {
-    Producer producer{.vectors{.task = 31.2, .strip = 1.93, .shared = 13.1},
-                      .words{.task = 19.8, .strip = 3.6, .shared = 30.5},
-                      .halves{.task = 51.5, .strip = 0.678, .shared = 37.1},
-                      .channels_first{.task = 37.6, .strip = 6.13, .shared = 14.5},
-                      .traffic = 0.164, .narrow_traffic = 44.2, .instruction = 12.8, .wait = 563,
-                      .first_instruction = 7.84, .first_wait = 41.2};
-    Consumer consumer{.issue = 57.7, .tile_issue = 13.4, .producer_issue = 23.5, .shared = 0.873,
-                      .tensor = 1.13, .stage = 270, .batch = 225, .tile = 12.2,
-                      .column = 0.361, .producer = 33.2};
-    double launch = 4970, start = 184, last_stage = 0.379, byte = 0.0684, written = 0.319;
-    double rounding = 0.096, tf32_column = 0.18, streamed_shared = 0.00285, streamed_traffic = 0.000161,
-           starving = 91.3;
-    double item = 89.8, producer_item = 208, sum = 1.6, chunk = 157, store = 0.127, strided_store = 3.71,
-           staged_store = 7.84, stored_shared = 0.033, stored_traffic = 0.0723, short_run = 0.00315,
-           store_instruction = 3.85;
-    double packing = 2140, packed_byte = 0.00123, resident_vector = 0.0306, first_weight = 0.000172,
-           gather_round = 553, gathered_vector = 0.825, gathered_wait = 0.00575;
-    double cluster = 1640, cluster_sum = 10.2, cluster_block = 2.9;
-  } fprop;
-  struct {
-    Producer producer{.vectors{.task = 20.7, .strip = 1.13, .shared = 23.9},
-                      .words{.task = 18.1, .strip = 7.32, .shared = 22.1},
-                      .halves{.task = 56.7, .strip = 3.38, .shared = 36},
-                      .channels_first{.task = 33.3, .strip = 8.7, .shared = 14.3},
-                      .traffic = 0.311, .narrow_traffic = 5.45, .instruction = 19.9, .wait = 221,
-                      .first_instruction = 6.63, .first_wait = 60.7};
-    Consumer consumer{.issue = 108, .tile_issue = 5.48, .producer_issue = 177, .shared = 0.0291,
-                      .tensor = 1.67, .stage = 16.7, .batch = 51.4, .tile = 2.48,
-                      .column = 0.434, .producer = 426};
-    double launch = 3530, wave = 2520, first_x = 0.631, first_dy = 0.038, last_stage = 2.79,
-           byte = 0.0712;
-    double step = 30.4, dy_shared = 18, dbias = 58.7, starving = 41.5;
-    double sum = 0.268, round = 5.73, store = 47.2, scattered_store = 23.8, finish = 2750,
-           finish_sum = 0.00165;
-    double cluster = 1390, cluster_round = 232, cluster_store = 13.4;
-  } wgrad;
+  Producer producer{.vectors{.task = 27.5, .strip = 2.08, .shared = 12.9},
+                    .words{.task = 15.4, .strip = 6.15, .shared = 27.2},
+                    .halves{.task = 33, .strip = 4.89, .shared = 15.8},
+                    .channels_first{.task = 31.8, .strip = 1.88, .shared = 17.1},
+                    .traffic = 0.082, .narrow_traffic = 1.78, .gap = 0.973, .instruction = 19.4, .wait = 596,
+                    .first_instruction = 9.73, .first_wait = 140};
+  Consumer consumer{.issue = 122, .tile_issue = 10.4, .producer_issue = 17.7, .shared = 0.908,
+                    .tensor = 0.932, .stage = 297, .batch = 165, .tile = 16.6,
+                    .column = 0.347, .producer = 42.8};
+  double launch = 4830, start = 192, last_stage = 0.492, byte = 0.0672, written = 0.443;
+  double rounding = 3.33, tf32_column = 0.1, streamed_shared = 0.00903, streamed_traffic = 6.18e-05,
+         starving = 79.6;
+  double item = 37, producer_item = 271, sum = 1.98, chunk = 164, store = 0.0676, strided_store = 5.71,
+         staged_store = 5.53, stored_shared = 0.0335, stored_traffic = 0.0555, short_run = 0.00585,
+         store_instruction = 3.71, source_chunk = 621, source_byte = 0.115;
+  double packing = 2260, packed_byte = 0.00116, resident_vector = 0.0539, first_weight = 6.15e-05,
+         gather_round = 622, gathered_vector = 0.973, gathered_wait = 0.002;
+  double cluster = 1740, cluster_sum = 4.87, cluster_block = 2.87;
 };
 }  // namespace sm90_specialized
 
@@ -76,6 +57,8 @@ namespace sm90_resident_16bit {
 struct Rates {
   double launch = 8290, wgrad = 10300, weight = 0.143;
   double tile = 260, job = 292, group_job = 63.5, mask = 2.64, boxed_pair = 8.74, pair = 1.85, line = 5.62;
+  double prologue_slot = 0.00131, prologue_tile = 8.34, source_column = 1.77, source_element = 0.00123,
+         source_conflict = 12.1;
   double rows = 22.1, column = 0.139, slot = 0.0356, scattered_column = 6.12;
   double fetched_line = 24, stored_line = 26.4, box_line = 1.64, element = 0.000319,
          staged_element = 0.059, shallow = 0.982;
@@ -86,7 +69,7 @@ namespace sm90_resident_tf32 {
 struct Rates {
   double launch = 7380, weight = 0.13, element = 0.00186, wait = 1500, waited_byte = 0.0339;
   double stage = 132, byte_last = 0.0195, byte_first = 0.0146, step = 10.7, column = 0.52,
-         vector_out = 4.47, scalar_out = 9.15;
+         vector_out = 4.47, scalar_out = 9.15, prologue_byte = 0.0577, source_out = 6.23, source_element = 0.00198;
   double wgrad = 7590, wgrad_weight = 0.313, wgrad_tile = 527, wgrad_unit = 327, wgrad_column = 0.649;
 };
 }  // namespace sm90_resident_tf32
@@ -135,9 +118,6 @@ struct Rates {
   KernelRates causal{
     {2290, 0, 45.6, 0.0127, 0.135, 0.04, 1.39, 0, 0.0348, 0.00841, 0.00729, 550, 0.000437},
     {5960, 3770, 5.01, 0.173, 0.215, 0.04, 1.1, 0.00994, 0.000591, 0.134, 0.0668, 191, 0.000446}};
-  KernelRates near{
-    {3650, 0, 57.6, 0.0851, 0.01, 0.04, 2.42, 0, 0.0122, 0.0532, 0.0198, 22, 0.000452},
-    {3640, 3350, 104, 0.219, 0.01, 0.04, 2.76, 0.00035, 0.00626, 0.08, 0.0688, 7.58, 0.000419}};
   KernelRates spaced{
     {4240, 0, 24.1, 0.0341, 0.00897, 0.04, 1.01, 0, 0.0107, 0.0465, 0.00323, 117, 0.000506},
     {3570, 3820, 191, 0.172, 0.013, 0.04, 0.963, 0.00196, 0.00184, 0.08, 0.0106, 243, 0.000501}};
@@ -196,6 +176,10 @@ struct Rates {
   KernelRates first{
     {6490, 0, 26, 0.084, 0.01, 0.04, 0.895, 0, 0.0314, 0.114, 0.018, 14.4, 0.000449},
     {5370, 3930, 18.6, 0.148, 0.01, 0.04, 0.309, 0.041, 0.0367, 0.08, 0.018, 7.51, 0.000404}};
+  struct {
+    double launch, latency, block, element, term, filter_term, scattered, group;
+  } any_width{.launch = 8110, .latency = 5.36, .block = 319, .element = 0.132, .term = 0.182, .filter_term = 0.0799,
+              .scattered = 0.346, .group = 113};
 };
 }  // namespace sm90_banded
 

@@ -38,9 +38,9 @@ template <typename Problem, typename Arguments, typename... Families>
 struct Selector {
   using Choice = Step<Problem, Arguments>;
 
-  static std::optional<Choice> best(const Problem& problem, Gpu gpu, const Wish& wish) {
+  static std::optional<Choice> best(const Problem& problem, const Wish& wish) {
     std::optional<Choice> best;
-    (list<Families>(problem, gpu, wish,
+    (list<Families>(problem, wish,
                     [&](Score score, auto make) {
                       if (!best || score < best->score) best = make();
                     }),
@@ -48,18 +48,20 @@ struct Selector {
     return best;
   }
 
-  static void list_all(const Problem& problem, Gpu gpu, std::vector<Candidate>& all) {
-    (list<Families>(problem, gpu, Wish(""), [&](Score, auto make) { all.push_back(make()); }), ...);
+  static void list_all(const Problem& problem, std::vector<Candidate>& all) {
+    (list<Families>(problem, Wish(""), [&](Score, auto make) { all.push_back(make()); }), ...);
   }
 
  private:
   template <typename Family, typename Take>
-  static void list(const Problem& problem, Gpu gpu, const Wish& wish, Take take) {
+  static void list(const Problem& problem, const Wish& wish, Take take) {
     using Rates = typename Family::Rates;
     static constexpr Rates kRates;
-    if ((Family::kArch == Arch::kSm90aOnly && !gpu.is_hopper) || !wish.admits(Family::kName))
+    if ((Family::kArch == Arch::kSm90aOnly && !problem.gpu.is_hopper) ||
+        !wish.admits(Family::kName))
       return;
-    Family::candidates(problem, gpu, [&](const typename Family::Plan& plan) {
+    if (problem.is_fused() && !Fuses<Family>) return;
+    Family::candidates(problem, [&](const typename Family::Plan& plan) {
       const Label label{Family::kName, problem.pass, Family::traits(plan)};
       const std::optional<int> rank = wish.rank(label);
       if (!rank) return;

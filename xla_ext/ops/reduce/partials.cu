@@ -4,7 +4,7 @@
 namespace jax_ops::reduce {
 namespace {
 
-constexpr int64_t kFewSums = kNominalMultiprocessors;
+constexpr int64_t kFewSums = 132;
 // With fewer, one wave of threads holds them all anyway.
 constexpr int64_t kManyPartials = 1 << 18;
 

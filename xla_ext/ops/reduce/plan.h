@@ -49,7 +49,7 @@ struct Plan {
 
 // `results` arrays of shape `to` are made at once. `from` must not be empty.
 Plan make_plan(Shape from, Shape to, Type type, int element_bytes, int results,
-               int64_t workspace_bytes);
+               int64_t workspace_bytes, device::Gpu);
 
 inline constexpr int64_t kMaxWorkspaceBytes = 8 << 20;
 

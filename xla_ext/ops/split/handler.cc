@@ -5,10 +5,12 @@ namespace {
 
 void copy(const Call& call, Direction direction) {
   const Cut cut = read_cut(call, direction);
+  const size_t capacity =
+      device::max_parameter_bytes() == device::kMostParameterBytes ? kManyParts : kFewParts;
   char* column = cut.whole;
   for (std::span<const Part> rest = cut.parts; !rest.empty();) {
-    const auto parts = rest.first(least<size_t>(rest.size(), kManyParts));
-    const Plan plan = make_plan(column, cut.rows, cut.row_bytes, parts);
+    const auto parts = rest.first(least(rest.size(), capacity));
+    const Plan plan = make_plan(column, cut.rows, cut.row_bytes, parts, device::current_gpu());
     launch(call.stream, direction, plan, parts);
     column += plan.width * plan.word_bytes;
     rest = rest.subspan(parts.size());

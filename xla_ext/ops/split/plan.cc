@@ -10,7 +10,7 @@ constexpr int64_t kWideLanes = 256;
 constexpr int64_t kNarrowLanes = 16;
 constexpr int64_t kTileBytes = 16384;
 // A larger tile spends less on finding its parts, if there are still enough to fill the GPU.
-constexpr int64_t kLargeTileBytes = 32768, kBusyBlocks = 4 * kNominalMultiprocessors;
+constexpr int64_t kLargeTileBytes = 32768, kBusyBlocks = 4;  // of a multiprocessor
 // A tile's rows are as long as leaves each part a run of so many bytes, within these bounds.
 constexpr int64_t kPartRunBytes = 256, kShortTileRowBytes = 256, kLongTileRowBytes = 1024;
 // From this length on, they are staged vector by vector. Shorter ones hold so few parts that a
@@ -27,8 +27,9 @@ void tile_direct(Plan& plan, int64_t usual_width) {
   plan.tile_rows = kThreads / plan.tile_columns * kRowsPerThread;
 }
 
-void tile_staged(Plan& plan, int64_t usual_width) {
-  const bool large = plan.rows * plan.width * plan.word_bytes >= kBusyBlocks * kLargeTileBytes;
+void tile_staged(Plan& plan, int64_t usual_width, int multiprocessors) {
+  const bool large =
+      plan.rows * plan.width * plan.word_bytes >= kBusyBlocks * multiprocessors * kLargeTileBytes;
   const int64_t words = (large ? kLargeTileBytes : kTileBytes) / plan.word_bytes;
   const int64_t row_bytes =
       clamped(words * plan.word_bytes / kPartRunBytes * usual_width * plan.word_bytes,
@@ -62,7 +63,8 @@ void tile_shifted(Plan& plan) {
 
 }  // namespace
 
-Plan make_plan(char* whole, int64_t rows, int64_t row_bytes, std::span<const Part> parts) {
+Plan make_plan(char* whole, int64_t rows, int64_t row_bytes, std::span<const Part> parts,
+               device::Gpu gpu) {
   int64_t word = std::gcd<int64_t>(kVectorBytes, reinterpret_cast<uintptr_t>(whole) % kVectorBytes);
   word = std::gcd(word, row_bytes);
   int64_t bytes = 0;
@@ -87,7 +89,12 @@ Plan make_plan(char* whole, int64_t rows, int64_t row_bytes, std::span<const Par
     tile_shifted(plan);
     return plan;
   }
-  (word == kVectorBytes ? tile_direct : tile_staged)(plan, plan.width / parts.size());
+  const int64_t usual_width = plan.width / parts.size();
+  if (plan.variant == Variant::kDirect) {
+    tile_direct(plan, usual_width);
+  } else {
+    tile_staged(plan, usual_width, gpu.multiprocessors);
+  }
   const int64_t column_tiles = ceil_div(plan.width, plan.tile_columns);
   plan.column_tiles = SmallDivider(least<int64_t>(column_tiles, INT32_MAX));
   plan.grid.blocks = column_tiles * ceil_div(rows, plan.tile_rows);

@@ -12,8 +12,8 @@ inline constexpr int kThreads = 256;
 inline constexpr int kRowsPerThread = 4;
 inline constexpr int kShiftedVectors = 4;  // of a thread
 
-// A launch carries its table of parts by value, in at most 32,764 bytes of kernel parameters.
-// The small table keeps ordinary launches cheap.
+// A launch carries its table of parts by value, in its kernel's parameters. The small table keeps
+// ordinary launches cheap, and is the only one that a driver of CUDA 12.0 has room for.
 inline constexpr int kFewParts = 64, kManyParts = 2048;
 
 enum class Variant { kDirect, kShifted, kStaged };
@@ -45,7 +45,8 @@ struct Plan {
   SmallDivider row_vectors;
 };
 
-Plan make_plan(char* whole, int64_t rows, int64_t row_bytes, std::span<const Part> parts);
+Plan make_plan(char* whole, int64_t rows, int64_t row_bytes, std::span<const Part> parts,
+               device::Gpu);
 
 void launch(device::Stream stream, Direction direction, const Plan& plan,
             std::span<const Part> parts);

@@ -11,12 +11,13 @@ Arguments share_of(const Problem& step, Pass whole, const Arguments& all) {
   Fprop phases = step.fprop;
   phases.x.data = p.y.data, phases.y.data = p.x.data;
   phases.weight = p.weight, phases.epilogue = p.epilogue;
+  phases.prologue = p.prologue, phases.sources = p.sources;
   return {phases, {}, all.workspace};
 }
 
 void run(const Call& call, Pass pass) {
-  const auto [problem, arguments] = read(call, pass);
-  const Route& steps = route(problem, device::current_gpu(), call.text("plan"));
+  const auto [problem, arguments] = read(call, pass, device::current_gpu());
+  const Route& steps = route(problem, call.text("plan"));
   // With no dy, the gradients are sums of nothing.
   for (size_t i = 0; steps.empty() && i + 1 < call.results.size(); ++i)
     device::fill_zero(call.stream, call.results[i].data, call.results[i].bytes());

@@ -113,7 +113,9 @@ int64_t fprop_workspace_bytes(int64_t groups, int64_t outs, int64_t channels, in
 int64_t wgrad_workspace_bytes(int64_t windows, int64_t sums, bool f64) {
   constexpr int64_t kSmallestSplit = 32, kMaxPartialBytes = 32 << 20;  // in windows, and in all
   const Type type = f64 ? Type::kF64 : Type::kF32;
-  const int64_t wanted = least<int64_t>(windows / kSmallestSplit, 4 * kNominalMultiprocessors);
+  // A program is lowered for any GPU. This gives each multiprocessor of the largest three blocks.
+  constexpr int64_t kMostSplits = 528;
+  const int64_t wanted = least(windows / kSmallestSplit, kMostSplits);
   const int64_t splits = least(wanted, reduce::parts_that_fit(kMaxPartialBytes, sums, type));
   return splits <= 1 ? 0 : reduce::partial_bytes(splits, sums, type);
 }

@@ -10,23 +10,6 @@
 
 namespace jax_ops::dense {
 
-// An array of channels and positions, in either order. Strides count elements.
-struct Signal {
-  void* data;
-  int64_t instance_stride, batch_stride, channel_stride, position_stride, length;
-
-  // With one channel or one position, the two orders are the same.
-  JAX_OPS_INLINE bool channels_last() const { return position_stride != 1; }
-
-  JAX_OPS_INLINE int64_t offset(int64_t instance, int64_t row, int64_t channel,
-                                int64_t position) const {
-    return instance * instance_stride + row * batch_stride + channel * channel_stride +
-           position * position_stride;
-  }
-
-  auto operator<=>(const Signal&) const = default;
-};
-
 // Window t of x is the positions t * stride + tap * dilation - pad. `channels` and `outs` are those
 // of one group.
 struct Windows {
@@ -35,7 +18,8 @@ struct Windows {
   int64_t stride, dilation, pad;
   Type type;
   int element_bytes;
-  bool exact;  // float32 may not be rounded to TF32
+  bool exact;           // float32 may not be rounded to TF32
+  Activation prologue;  // of x, as it is read; it leaves a zero as it is
 
   auto operator<=>(const Windows&) const = default;
 };
@@ -59,6 +43,7 @@ struct Fprop : Windows {
   // If not 0, there is one true out, and `outs` are its taps: its result t is the sum over them of
   // window t + out * fold.
   int64_t fold;
+  Sources sources;
 
   auto operator<=>(const Fprop&) const = default;
 };
@@ -73,12 +58,17 @@ struct Wgrad : Windows {
 };
 
 // What a plan depends on. Its arrays only say which exist, and their types. In a dgrad or a
-// backward pass, `fprop` is the convolution from dx to dy.
+// backward pass, `fprop` is the convolution from dx to dy, but its prologue is that of dy and its
+// sources are like dx.
 struct Problem {
   Pass pass;
   Fprop fprop;
   Wgrad wgrad;
   int64_t workspace_bytes;
+  Gpu gpu;
+
+  bool has_prologue() const { return wgrad.prologue || (pass != Pass::kWgrad && fprop.prologue); }
+  bool is_fused() const { return has_prologue() || (pass != Pass::kWgrad && fprop.sources); }
 
   // How many blocks may share a sum of the wgrad.
   int64_t max_splits() const {

@@ -13,13 +13,13 @@ struct Job {
 };
 
 // Checks the call of a pass.
-Job read(const Call&, Pass);
+Job read(const Call&, Pass, Gpu);
 
 // The steps run in turn. There are none if there is nothing to compute.
 using Route = std::vector<Step<Problem, Arguments>>;
-const Route& route(const Problem&, Gpu, std::string_view wish);
+const Route& route(const Problem&, std::string_view wish);
 
 // Every plan that does the whole of it alone.
-std::vector<Candidate> candidates(const Problem&, Gpu);
+std::vector<Candidate> candidates(const Problem&);
 
 }  // namespace jax_ops::dense

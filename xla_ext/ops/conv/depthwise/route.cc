@@ -6,22 +6,22 @@
 namespace jax_ops::depthwise {
 namespace {
 
-Route find_route(const Problem& problem, Gpu gpu, const std::string& wish) {
+Route find_route(const Problem& problem, const std::string& wish) {
   if (problem.is_empty) return {};
-  const auto step = Families::best(problem, gpu, Wish(wish));
+  const auto step = Families::best(problem, Wish(wish));
   require(step.has_value(), wish.empty() ? "the convolution is too large" : "no plan meets ", wish);
   return {*step};
 }
 
 }  // namespace
 
-const Route& route(const Problem& problem, Gpu gpu, std::string_view wish) {
-  return remembered<find_route>(problem, gpu, std::string(wish));
+const Route& route(const Problem& problem, std::string_view wish) {
+  return remembered<find_route>(problem, std::string(wish));
 }
 
-std::vector<Candidate> candidates(const Problem& problem, Gpu gpu) {
+std::vector<Candidate> candidates(const Problem& problem) {
   std::vector<Candidate> all;
-  if (!problem.is_empty) Families::list_all(problem, gpu, all);
+  if (!problem.is_empty) Families::list_all(problem, all);
   return all;
 }
 

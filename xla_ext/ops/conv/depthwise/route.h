@@ -13,13 +13,13 @@ struct Job {
 };
 
 // These check the call.
-Job read_forward(const Call&);
-Job read_backward(const Call&);
+Job read_forward(const Call&, Gpu);
+Job read_backward(const Call&, Gpu);
 
 // One step, or none if there is nothing to compute.
 using Route = std::vector<Step<Problem, Arguments>>;
-const Route& route(const Problem&, Gpu, std::string_view wish);
+const Route& route(const Problem&, std::string_view wish);
 
-std::vector<Candidate> candidates(const Problem&, Gpu);
+std::vector<Candidate> candidates(const Problem&);
 
 }  // namespace jax_ops::depthwise

@@ -17,8 +17,11 @@ inline constexpr int kHopperSharedBytes = 227 * 1024;
 struct WarpgroupShape {
   int columns, tiles;
 
-  // Warpgroups with few sums need few registers, so a multiprocessor holds more of them.
-  constexpr int resident() const { return columns * tiles <= 64 ? 6 : kMaxWarpgroups; }
+  // Warpgroups with few sums need few registers, so a multiprocessor holds more of them. But
+  // mma.sync, unlike wgmma, takes both its operands from registers.
+  constexpr int resident(bool is_hopper) const {
+    return is_hopper && columns * tiles <= 64 ? 6 : kMaxWarpgroups;
+  }
 };
 
 inline constexpr WarpgroupShape kShapes[] = {{8, 2}, {32, 1}, {32, 2}, {48, 2}, {64, 2}, {128, 1}};

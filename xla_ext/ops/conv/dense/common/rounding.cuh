@@ -24,7 +24,7 @@ JAX_OPS_DEVICE float round_vector(Pack<float, 4>& four) {
 // them. Thread t gets its share of the sum of column t % N.
 template <int N>
 JAX_OPS_DEVICE float round_columns(char* panels, int vectors) {
-  const unsigned me = device::thread_index(), sharers = unsigned(device::thread_count()) / N;
+  const unsigned me = device::thread_index_anew(), sharers = unsigned(device::thread_count()) / N;
   float total = 0;
   JAX_OPS_ROLLED
   for (int i = me < sharers * N ? me / N : vectors; i < vectors; i += sharers) {

@@ -32,8 +32,8 @@ struct Piece {
 // the piece alone is worked out once. Two bytes are too few for an asynchronous copy.
 template <int kBytes, typename Locate>
 JAX_OPS_DEVICE void copy_pieces(const CopyPlan& plan, Locate locate) {
-  constexpr int kBatch = kBytes == 2 ? 8 : 1;
-  const auto [first_line, first_piece] = plan.pieces.divide(device::thread_index());
+  constexpr int kBatch = kBytes > 2 ? 1 : device::kBuildsHopper ? 8 : 4;
+  const auto [first_line, first_piece] = plan.pieces.divide(device::thread_index_anew());
   if (first_line >= plan.lines_at_once) return;
   JAX_OPS_ROLLED
   for (int index = first_piece; index < plan.pieces.divisor(); index += device::thread_count()) {
@@ -66,7 +66,7 @@ JAX_OPS_DEVICE void copy_shifted(const CopyPlan& plan, Range elements, Locate lo
   constexpr int kCount = kVectorBytes / 2;
   // A byte of selectors picks an element from a word and the last element, which zeros follow.
   constexpr uint64_t kOwn = 0x3210321032103210, kZeros = 0x7676767676767676, kLast = 0x54;
-  const auto [first_line, first_piece] = plan.pieces.divide(device::thread_index());
+  const auto [first_line, first_piece] = plan.pieces.divide(device::thread_index_anew());
   if (first_line >= plan.lines_at_once) return;
   JAX_OPS_ROLLED
   for (int index = first_piece; index < plan.pieces.divisor(); index += device::thread_count()) {
@@ -196,12 +196,12 @@ JAX_OPS_DEVICE const char* readable_input(const BlockPlan& block, const char* st
   const char* raw = stage + block.columns_bytes;
   if (!kIsHalf<T> || !plan.transposed) return raw;
   char* transposed = device::shared<char>() + block.transposed_offset;
-  const int lane = device::thread_index() % kWarp, pitch = plan.transposed_pitch;
+  const int thread = device::thread_index_anew(), lane = thread % kWarp,
+            pitch = plan.transposed_pitch;
   const char* from = raw + lane % 8 * plan.pitch + lane / 8 * kVectorBytes;
   char* to = transposed + lane % 4 * 4;
   JAX_OPS_ROLLED
-  for (int i = device::thread_index() / kWarp; i < plan.turns;
-       i += device::thread_count() / kWarp) {
+  for (int i = thread / kWarp; i < plan.turns; i += device::thread_count() / kWarp) {
     const auto [run, octet] = plan.octets.divide(i);
     const auto [segment, within] = plan.runs.divide(run);
     uint32_t words[4];
@@ -221,7 +221,7 @@ JAX_OPS_DEVICE const char* readable_input(const BlockPlan& block, const char* st
 class Pipeline {
  public:
   JAX_OPS_DEVICE Pipeline(const BlockPlan& plan, int count) : plan_(plan), count_(count) {
-    if (!plan.boxed_bytes || device::thread_index() != 0) return;
+    if (!has_boxes() || device::thread_index() != 0) return;
     JAX_OPS_ROLLED
     for (int i = 0; i < plan.depth; ++i) mbarrier()[i].prepare();
   }
@@ -237,7 +237,7 @@ class Pipeline {
         if (plan_.has_pieces) device::cp_async_wait(plan_.depth - 2);
         device::sync_block();
       }
-      if (plan_.boxed_bytes && started_ < count_ && device::thread_index() == 0) {
+      if (has_boxes() && started_ < count_ && device::thread_index() == 0) {
         mbarrier()[buffer_].expect(plan_.boxed_bytes);
         boxes(started_, stage(), mbarrier()[buffer_]);
       }
@@ -247,11 +247,13 @@ class Pipeline {
       }
       if (++buffer_ == plan_.depth) buffer_ = 0, parity_ ^= 1;
     } while (++started_ < plan_.depth);
-    if (plan_.boxed_bytes) mbarrier()[buffer_].await(parity_);
+    if (has_boxes()) mbarrier()[buffer_].await(parity_);
     return stage();
   }
 
  private:
+  JAX_OPS_DEVICE bool has_boxes() const { return device::kBuildsHopper && plan_.boxed_bytes; }
+
   JAX_OPS_DEVICE char* stage() const {
     return device::shared<char>() + buffer_ * plan_.stage_bytes;
   }

@@ -30,7 +30,9 @@ template <typename T, int N, int kTiles>
 struct Member {
   static constexpr int kPerWord = 4 / sizeof(T), kStep = kStepBytes / sizeof(T);
   // How many vectors its registers can hold beside the sums.
-  static constexpr int kSpareVectors = N * kTiles == 64 ? 2 : 4;
+  static constexpr int kSpareVectors = !device::kBuildsHopper ? (N * kTiles > 64 ? 1 : 4)
+                                       : N * kTiles == 64     ? 2
+                                                              : 4;
   using Rows = uint32_t[kTiles][4];
 
   const BlockPlan& plan;
@@ -95,8 +97,10 @@ struct Member {
         device::multiply<T, N, kTransposed>(sums, rows, columns, lines, step);
       }
     };
-    run(std::integral_constant<int, (kTiles == 1 || N <= 8 ? 4 : 2)>{},
-        least(steps.first + steps.count, whole));
+    // Only wgmma has a wait to spread over several steps.
+    if constexpr (device::kBuildsHopper)
+      run(std::integral_constant<int, (kTiles == 1 || N <= 8 ? 4 : 2)>{},
+          least(steps.first + steps.count, whole));
     run(std::integral_constant<int, 1>{}, steps.first + steps.count);
   }
 

@@ -76,11 +76,11 @@ BasePlan plan_tile(const Layer& layer, int64_t most_across) {
 }
 
 // Shares `windows` of each row out between about one wave of blocks.
-bool plan_grid(BasePlan& plan, const Windows& w, int64_t windows, int64_t max_splits) {
+bool plan_grid(BasePlan& plan, const Windows& w, int64_t windows, int64_t max_splits, Gpu gpu) {
   const int64_t tiles = ceil_div(windows, plan.tile_step);
   if (w.batch > kMaxCount / most(tiles, w.instances)) return false;
   const int64_t columns = w.instances * plan.channel_tiles.divisor(),
-                wave = kNominalMultiprocessors * (kResidentWarps * kWarp / plan.grid.threads);
+                wave = gpu.multiprocessors * (kResidentWarps * kWarp / plan.grid.threads);
   plan.batch = w.batch, plan.items = w.batch * tiles;
   plan.splits = clamped(wave / columns, 1, least<int64_t>(plan.items, max_splits));
   plan.window_tiles = SmallDivider(tiles), plan.instances = SmallDivider(w.instances);
@@ -114,7 +114,7 @@ void plan_lines(GatherPlan& plan) {
 
 // `p` is there if the thin side is wanted, and `c` if the parameters' gradients are.
 std::optional<GatherPlan> plan_gather(const Layer& layer, const Windows& w, const Fprop* p,
-                                      const Wgrad* c, int64_t max_splits, int shared_bytes) {
+                                      const Wgrad* c, int64_t max_splits, Gpu gpu) {
   GatherPlan plan{plan_tile(layer, p ? kGatherWarps : kBlockWarps)};
   const int64_t stride = layer.stride.divisor(), warps = plan.grid.threads / kWarp;
   // The gradient of a thin bias is summed window by window too.
@@ -136,8 +136,8 @@ std::optional<GatherPlan> plan_gather(const Layer& layer, const Windows& w, cons
   plan.grid.shared_bytes = most<int64_t>(plan.staged_offset + 2 * plan.half_floats,
                                          c ? warps * kSquare * kTotalsPitch : 0) *
                            sizeof(float);
-  if (plan.grid.shared_bytes > shared_bytes) return {};
-  if (!plan_grid(plan, w, windows, max_splits)) return {};
+  if (plan.grid.shared_bytes > gpu.shared_bytes) return {};
+  if (!plan_grid(plan, w, windows, max_splits, gpu)) return {};
   // Blocks that would not shorten the longest share only add to the start and to the partial sums.
   const int columns = plan.grid.blocks / plan.splits;
   plan.splits = balanced(plan.items, plan.splits),
@@ -145,35 +145,35 @@ std::optional<GatherPlan> plan_gather(const Layer& layer, const Windows& w, cons
   return plan;
 }
 
-std::optional<SpreadPlan> plan_spread(const Fprop& p) {
+std::optional<SpreadPlan> plan_spread(const Fprop& p, Gpu gpu) {
   const auto layer = layer_of(p, true);
   if (!layer) return {};
   SpreadPlan plan{plan_tile(*layer, kSpreadWarps)};
-  if (!plan_grid(plan, p, p.count, kMaxCount)) return {};
+  if (!plan_grid(plan, p, p.count, kMaxCount, gpu)) return {};
   // Overlaps pay once stores set the pace.
   const bool splits_sectors =
       p.type == Type::kF32 && !p.y.channels_last() && p.count % (2 * kLaneElements) != 0;
   if (!splits_sectors || plan.items == plan.splits || p.count < kFewestOverlapped) return plan;
   plan.square_step = kOverlappedStep, plan.halo = kLaneElements;
   plan.tile_step = plan.windows / kSquare * kOverlappedStep;
-  return plan_grid(plan, p, p.count + plan.halo, kMaxCount) ? std::optional(plan) : std::nullopt;
+  return plan_grid(plan, p, p.count + plan.halo, kMaxCount, gpu) ? std::optional(plan)
+                                                                 : std::nullopt;
 }
 
 }  // namespace
 
-void SpreadFamily::candidates(const Problem& problem, Gpu, Emit<Plan> emit) {
+void SpreadFamily::candidates(const Problem& problem, Emit<Plan> emit) {
   if (problem.pass != Pass::kFprop) return;
-  if (const auto plan = plan_spread(problem.fprop)) emit(*plan);
+  if (const auto plan = plan_spread(problem.fprop, problem.gpu)) emit(*plan);
 }
 
-void GatherFamily::candidates(const Problem& problem, Gpu gpu, Emit<Plan> emit) {
-  const auto& [pass, p, c, workspace_bytes] = problem;
+void GatherFamily::candidates(const Problem& problem, Emit<Plan> emit) {
+  const auto& [pass, p, c, workspace_bytes, gpu] = problem;
   const auto layer = pass == Pass::kWgrad ? layer_of(c, c.dy, p.at, c.channels < c.outs)
                                           : layer_of(p, pass != Pass::kFprop);
   if (!layer) return;
-  const auto plan =
-      plan_gather(*layer, p, pass != Pass::kWgrad ? &p : nullptr,
-                  pass >= Pass::kWgrad ? &c : nullptr, problem.max_splits(), gpu.shared_bytes);
+  const auto plan = plan_gather(*layer, p, pass != Pass::kWgrad ? &p : nullptr,
+                                pass >= Pass::kWgrad ? &c : nullptr, problem.max_splits(), gpu);
   if (plan) emit(*plan);
 }
 

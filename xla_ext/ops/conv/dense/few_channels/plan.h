@@ -69,7 +69,7 @@ struct SpreadFamily {
   static constexpr Arch kArch = Arch::kSm90aToo;
   using Plan = few_channels::SpreadPlan;
   using Rates = few_channels::Rates;
-  static void candidates(const Problem&, Gpu, Emit<Plan>);
+  static void candidates(const Problem&, Emit<Plan>);
   static Traits traits(const Plan&);
   static Work work(const Problem&, const Plan&, const Rates&);
   static void launch(device::Stream, const Plan&, const Arguments&);
@@ -80,7 +80,7 @@ struct GatherFamily {
   static constexpr Arch kArch = Arch::kSm90aToo;
   using Plan = few_channels::GatherPlan;
   using Rates = few_channels::Rates;
-  static void candidates(const Problem&, Gpu, Emit<Plan>);
+  static void candidates(const Problem&, Emit<Plan>);
   static Traits traits(const Plan&);
   static Work work(const Problem&, const Plan&, const Rates&);
   static void launch(device::Stream, const Plan&, const Arguments&);

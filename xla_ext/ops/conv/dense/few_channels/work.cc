@@ -4,10 +4,10 @@
 namespace jax_ops::dense::few_channels {
 namespace {
 
-Work work_of(const BasePlan& plan, const Rates& rates, const Rates::Kernel& k, int thin_passes,
-             double additions) {
+Work work_of(Gpu gpu, const BasePlan& plan, const Rates& rates, const Rates::Kernel& k,
+             int thin_passes, double additions) {
   const double warps =
-      ceil_div(plan.grid.blocks, kNominalMultiprocessors) * (plan.grid.threads / kWarp);
+      ceil_div(plan.grid.blocks, gpu.multiprocessors) * (plan.grid.threads / kWarp);
   const double item = k.item + k.warp * warps + k.term * plan.terms + k.addition * additions;
   const double bytes = 1.0 * plan.instances.divisor() * plan.batch *
                        (plan.wide.batch_stride + thin_passes * plan.thin.batch_stride) *
@@ -19,15 +19,15 @@ Work work_of(const BasePlan& plan, const Rates& rates, const Rates::Kernel& k, i
 
 }  // namespace
 
-Work SpreadFamily::work(const Problem&, const Plan& plan, const Rates& k) {
-  return work_of(plan, k, k.spread, 1, 0);
+Work SpreadFamily::work(const Problem& problem, const Plan& plan, const Rates& k) {
+  return work_of(problem.gpu, plan, k, k.spread, 1, 0);
 }
 
 Work GatherFamily::work(const Problem& problem, const Plan& plan, const Rates& k) {
   const bool has_result = problem.pass != Pass::kWgrad, has_sums = problem.pass >= Pass::kWgrad;
   const double additions =
       ceil_div(plan.results, plan.grid.threads) * (3 + ceil_div(plan.phase_lines, 4));
-  Work work = work_of(plan, k,
+  Work work = work_of(problem.gpu, plan, k,
                       !has_sums    ? k.thin_side
                       : has_result ? k.backward
                                    : k.wgrad,

@@ -12,6 +12,14 @@ JAX_OPS_DEVICE int64_t grid_thread() {
   return int64_t{device::block_index()} * kBlockThreads + device::thread_index();
 }
 
+template <typename T>
+JAX_OPS_DEVICE Value<T> load_input(const Windows& w, const T* from) {
+  Value<T> value = load_value(from);
+  if (JAX_OPS_LIKELY(!w.prologue)) return value;
+  activate<1>(w.prologue, &value);
+  return Pack<T, 1>::of(&value)[0];
+}
+
 // A thread makes a few outs of one window and phase.
 template <typename T>
 struct FpropKernel {
@@ -44,7 +52,7 @@ struct FpropKernel {
       Acc of_tap[kOuts] = {};
       for (int64_t channel = 0; channel < p.channels;
            ++channel, x += p.x.channel_stride, w += p.at.channel) {
-        const Acc input = load_value(x);
+        const Acc input = load_input(p, x);
         JAX_OPS_UNROLL
         for (int o = 0; o < kOuts; ++o)
           of_tap[o] +=
@@ -58,11 +66,14 @@ struct FpropKernel {
       JAX_OPS_UNROLL
       for (int o = 0; o < kOuts; ++o) visit(o, o < outs, array + offset + o * p.y.channel_stride);
     });
+    SourceValues<Packs<T, 1, kOuts>> values;
     JAX_OPS_UNROLL
     for (int o = 0; o < kOuts; ++o) {
+      load_sources(p.sources, offset + o * p.y.channel_stride, o < outs, values.factors.of[o],
+                   values.residual.of[o]);
       if (o < outs) sums[o] += load_bias<Acc>(p.epilogue, instance, first + o);
     }
-    finish<kOuts>(p.epilogue, sums, store, p.y.data, p.preactivation);
+    finish<kOuts>(p.epilogue, p.sources, values, sums, store, p.y.data, p.preactivation);
   }
 };
 
@@ -93,7 +104,8 @@ struct WgradKernel {
       if (!is_bias && (position < 0 || position >= c.x.length)) continue;
       const Acc input =
           is_bias ? 1
-                  : load_value(static_cast<const T*>(c.x.data) +
+                  : load_input(
+                        c, static_cast<const T*>(c.x.data) +
                                c.x.offset(instance, row, group * c.channels + channel, position));
       sum += input * load_value(static_cast<const T*>(c.dy.data) +
                                 c.dy.offset(instance, row, group * c.outs + out, window));

@@ -6,7 +6,7 @@ namespace jax_ops::dense::general {
 namespace {
 
 void launch_fprop(device::Stream stream, const Fprop& p) {
-  if (p.taps == 0 && !p.epilogue.bias.data)
+  if (p.taps == 0 && !p.epilogue.bias.data && p.epilogue.is_bare() && !p.sources)
     return device::fill_zero(stream, p.y.data,
                              p.instances * p.batch * p.y.batch_stride * p.element_bytes);
   const int64_t tiles = ceil_div(p.outs, kOuts);

@@ -9,7 +9,7 @@ Plan plan_wgrad(const Wgrad& c, int64_t max_splits) {
           clamped(least(kBusyWarps / sums, c.batch * c.count / kWindowsOfWarp), 1, max_splits)};
 }
 
-void Family::candidates(const Problem& problem, Gpu, Emit<Plan> emit) {
+void Family::candidates(const Problem& problem, Emit<Plan> emit) {
   if (problem.pass == Pass::kFprop && !problem.fprop.short_phases) emit({Pass::kFprop});
   if (problem.pass == Pass::kWgrad) emit(plan_wgrad(problem.wgrad, problem.max_splits()));
 }
@@ -20,7 +20,7 @@ Traits Family::traits(const Plan&) { return {}; }
 Work Family::work(const Problem& problem, const Plan&, const Rates&) {
   constexpr double kLaunch = 2000, kBytesOfCycle = 1500;
   const Fprop& p = problem.fprop;
-  if (p.taps) return kLastResort;
+  if (p.taps || p.sources) return kLastResort;
   return {kLaunch + p.instances * p.batch * p.y.batch_stride * p.element_bytes / kBytesOfCycle};
 }
 

@@ -7,7 +7,9 @@ namespace jax_ops::dense::multistage {
 // A stage holds each position of x once, and every tap reads it again at its own offset.
 template <typename T, int kShape>
 struct FpropKernel {
-  static constexpr int kThreads = kShapes[kShape].resident() * kWarpgroupThreads, kMinBlocks = 1;
+  static constexpr int kThreads =
+                           kShapes[kShape].resident(device::kBuildsHopper) * kWarpgroupThreads,
+                       kMinBlocks = 1;
   static constexpr int N = kShapes[kShape].columns, kTiles = kShapes[kShape].tiles;
   using Me = Member<T, N, kTiles>;
 
@@ -70,7 +72,7 @@ struct FpropKernel {
     } else if (!bulk_weights) {
       const char* from = packed_weights(at);
       JAX_OPS_ROLLED
-      for (int byte = device::thread_index() * kVectorBytes; byte < plan.columns_bytes;
+      for (int byte = device::thread_index_anew() * kVectorBytes; byte < plan.columns_bytes;
            byte += device::thread_count() * kVectorBytes) {
         device::cp_async<kVectorBytes>(stage + byte, from + byte, true);
       }
@@ -174,12 +176,13 @@ struct FpropKernel {
     me.set_offsets([&](int tile, int half) { return row_offset(me, tile, half); });
     JAX_OPS_ROLLED
     for (int i = 0; i < count; i += stages) {
-      const Stage item = locate(i);
+      Stage item = locate(i);
       const int first_column = item.column_tile * N;
       const bool is_short = first_column >= plan.kinds[1].first;
       const int columns =
           least(N, (is_short ? plan.kinds[1].end : plan.kinds[0].end) - first_column);
-      const float bias = results.fetch_bias(item, first_column);
+      float bias = results.fetch_bias(item, first_column);
+      results.prefetch(item, first_column, columns);
       const bool busy =
           (me.first_row & -kTileRows) < p.count + (plan.rows - plan.advance) - item.window;
       Corner at = item;
@@ -199,6 +202,9 @@ struct FpropKernel {
         multiply(me, at, busy, is_short, stage);
       } while (++index < item.index + stages);
       if (!JAX_OPS_LIKELY(!shares) && !reduce_splits(me)) return;
+      // Without Hopper, no registers are left to keep these through the stages.
+      if constexpr (!device::kBuildsHopper)
+        item = locate(device::keep(i)), bias = results.fetch_bias(item, first_column);
       results.prepare(item, first_column, bias);
       float* staged = reinterpret_cast<float*>(stage);
       me.drain(

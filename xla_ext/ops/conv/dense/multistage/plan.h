@@ -64,9 +64,10 @@ struct Rates;
 struct FpropFamily {
   static constexpr std::string_view kName = "multistage";
   static constexpr Arch kArch = Arch::kSm90aToo;
+  static constexpr bool kFuses = true;
   using Plan = multistage::FoldingPlan;
   using Rates = multistage::Rates;
-  static void candidates(const Problem&, Gpu, Emit<Plan>);
+  static void candidates(const Problem&, Emit<Plan>);
   static Traits traits(const Plan&);
   static Work work(const Problem&, const Plan&, const Rates&);
   static void launch(device::Stream, const Plan&, const Arguments&);
@@ -77,7 +78,7 @@ struct WgradFamily {
   static constexpr Arch kArch = Arch::kSm90aToo;
   using Plan = multistage::SharingPlan;
   using Rates = multistage::Rates;
-  static void candidates(const Problem&, Gpu, Emit<Plan>);
+  static void candidates(const Problem&, Emit<Plan>);
   static Traits traits(const Plan&);
   static Work work(const Problem&, const Plan&, const Rates&);
   static void launch(device::Stream, const Plan&, const Arguments&);

@@ -11,7 +11,6 @@ constexpr int64_t kPositionBytes = 64;
 // Unfolding copies each element by itself for every tap, which only this few channels repay.
 constexpr int64_t kMostUnfolded = 4;
 constexpr int kMostSharingBlocks = 2;  // of a multiprocessor
-static_assert(kMostSharingBlocks * kNominalMultiprocessors / 2 * sizeof(int) <= kCounterBytes);
 
 struct Choice {
   int shape, warpgroups, slice_bits, blocks;  // of a multiprocessor
@@ -150,21 +149,22 @@ bool plan_splits(FpropPlan& plan, int64_t workspace_bytes) {
   if (splits == 1) return true;
   plan.grid.blocks = plan.items * splits;
   const int64_t sums = (plan.rows << plan.slice_bits) * kShapes[plan.shape].columns;
-  return plan.packed_bytes + kCounterBytes + plan.grid.blocks * sums * int{sizeof(float)} <=
-         workspace_bytes;
+  return plan.items * int{sizeof(int)} <= kCounterBytes &&
+         plan.packed_bytes + kCounterBytes + plan.grid.blocks * sums * int{sizeof(float)} <=
+             workspace_bytes;
 }
 
 std::optional<FpropPlan> plan_choice(const Fprop& p, Choice choice, int64_t workspace_bytes,
-                                     int shared_bytes) {
+                                     Gpu gpu) {
   const int64_t items = items_of(p, choice);
   if (items > kMaxCount / (p.channels * p.taps / 64 + 1)) return {};
   FpropPlan plan{};
   plan.shape = choice.shape, plan.slice_bits = choice.slice_bits, plan.rows = choice.rows();
   plan.items = items, plan.advance = plan.rows - overlap_of(p);
-  plan.grid.blocks = least<int64_t>(items, kNominalMultiprocessors * choice.blocks);
+  plan.grid.blocks = least<int64_t>(items, gpu.multiprocessors * choice.blocks);
   plan.grid.threads = choice.warpgroups * kWarpgroupThreads;
 
-  const int64_t memory = block_bytes(choice.blocks, shared_bytes) - kColumnTableBytes;
+  const int64_t memory = block_bytes(choice.blocks, gpu.shared_bytes) - kColumnTableBytes;
   const bool columns_first = !p.fold && (p.y.channels_last() || common_phases(p) % 4 == 0);
   const auto plan_depth = [&](int buffers) {
     plan.depth = most(buffers, 2);
@@ -185,7 +185,7 @@ std::optional<FpropPlan> plan_choice(const Fprop& p, Choice choice, int64_t work
   if (plan.unfolded && p.short_phases) return {};
   plan.split_stages = ceil_div(plan.stages.divisor(), choice.splits);
   // An even number of blocks would keep some to the short phases, and the others to the long.
-  if (p.short_phases && items > plan.grid.blocks) --plan.grid.blocks;
+  if (p.short_phases && items > plan.grid.blocks && plan.grid.blocks % 2 == 0) --plan.grid.blocks;
 
   plan.table_offset = plan.grid.shared_bytes, plan.grid.shared_bytes += kColumnTableBytes;
   plan.column_tiles = SmallDivider(plan_columns(plan.kinds, p, kShapes[plan.shape].columns));
@@ -200,15 +200,15 @@ std::optional<FpropPlan> plan_choice(const Fprop& p, Choice choice, int64_t work
 }
 
 // Every way to share out a tile of this shape that neither idles blocks nor starves the GPU.
-std::vector<Choice> choices_of(const Fprop& p, int shape) {
+std::vector<Choice> choices_of(const Fprop& p, int shape, Gpu gpu) {
   std::vector<Choice> choices;
   for (const auto& [warpgroups, slice_bits] :
        {std::pair{4, 0}, {4, 1}, {4, 2}, {2, 0}, {2, 1}, {1, 0}}) {
     for (const int blocks : {1, 2, 3, 4, 6}) {
-      if (warpgroups * blocks > kShapes[shape].resident()) break;
+      if (warpgroups * blocks > kShapes[shape].resident(gpu.is_hopper)) break;
       for (const int splits : {1, 2, 3, 4, 6, 8}) {
         const Choice choice{shape, warpgroups, slice_bits, blocks, splits, true};
-        const double filled = 1.0 * items_of(p, choice) * splits / kNominalMultiprocessors;
+        const double filled = 1.0 * items_of(p, choice) * splits / gpu.multiprocessors;
         if (filled <= blocks - 1 || (filled > blocks && warpgroups * blocks < kMaxWarpgroups))
           continue;
         if (splits > 1 && (filled > blocks || blocks > kMostSharingBlocks)) break;
@@ -226,8 +226,8 @@ bool list_plans(const Fprop& p, int64_t workspace_bytes, Gpu gpu, Emit<FoldingPl
   bool found = false;
   for (int shape = 0; shape < (p.fold ? 1 : int{std::size(kShapes)}); ++shape) {
     if (shape > 2 && kShapes[shape].columns >= 2 * round_up(p.outs * p.phases, 16)) break;
-    for (const Choice choice : choices_of(p, shape)) {
-      const auto plan = plan_choice(p, choice, workspace_bytes, gpu.shared_bytes);
+    for (const Choice choice : choices_of(p, shape, gpu)) {
+      const auto plan = plan_choice(p, choice, workspace_bytes, gpu);
       if (plan) found = true, emit({*plan, p.fold != 0});
     }
   }
@@ -236,11 +236,11 @@ bool list_plans(const Fprop& p, int64_t workspace_bytes, Gpu gpu, Emit<FoldingPl
 
 }  // namespace
 
-void FpropFamily::candidates(const Problem& problem, Gpu gpu, Emit<Plan> emit) {
-  if (problem.pass != Pass::kFprop) return;
+void FpropFamily::candidates(const Problem& problem, Emit<Plan> emit) {
+  if (problem.pass != Pass::kFprop || problem.has_prologue()) return;
   const auto fold = folded(problem.fprop);
-  if (!fold || !list_plans(*fold, problem.workspace_bytes, gpu, emit))
-    list_plans(problem.fprop, problem.workspace_bytes, gpu, emit);
+  if (!fold || !list_plans(*fold, problem.workspace_bytes, problem.gpu, emit))
+    list_plans(problem.fprop, problem.workspace_bytes, problem.gpu, emit);
 }
 
 Traits FpropFamily::traits(const Plan& plan) {

@@ -28,8 +28,7 @@ void plan_dy(WgradPlan& plan, const Wgrad& c) {
   plan.dy_boxes.rounded = c.type == Type::kF32 && !c.sums.of[1].data;
 }
 
-std::optional<WgradPlan> plan_choice(const Wgrad& c, Choice choice, int64_t max_splits,
-                                     int shared_bytes) {
+std::optional<WgradPlan> plan_choice(const Wgrad& c, Choice choice, int64_t max_splits, Gpu gpu) {
   const WarpgroupShape shape = kShapes[choice.shape];
   WgradPlan plan{};
   plan.shape = choice.shape, plan.slice_bits = choice.slice_bits, plan.depth = kDepth;
@@ -48,7 +47,7 @@ std::optional<WgradPlan> plan_choice(const Wgrad& c, Choice choice, int64_t max_
     return is_transposed(c) ? panel_bytes(windows, 2 * shape.columns)
                             : panel_bytes(shape.columns, windows * c.element_bytes);
   };
-  const int64_t memory = block_bytes(choice.blocks, shared_bytes),
+  const int64_t memory = block_bytes(choice.blocks, gpu.shared_bytes),
                 longest = is_transposed(c) ? device::Boxes::kMaxLines : kMostWindows;
   const int64_t limit =
       step * largest(least(ceil_div(c.count, step), longest / step), [&](int64_t steps) {
@@ -71,7 +70,7 @@ std::optional<WgradPlan> plan_choice(const Wgrad& c, Choice choice, int64_t max_
   const int64_t tiles = c.instances * c.groups * column_tiles * channel_tiles * tap_tiles,
                 items = c.batch * window_tiles;
   if (tiles > kMaxCount || items > kMaxCount) return {};
-  const int64_t resident = kNominalMultiprocessors * choice.blocks;
+  const int64_t resident = gpu.multiprocessors * choice.blocks;
   const int64_t splits = ceil_div(items, ceil_div(items, clamped(resident / tiles, 1, max_splits)));
   plan.items = items, plan.splits = splits;
   plan.column_tiles = SmallDivider(column_tiles), plan.window_tiles = SmallDivider(window_tiles);
@@ -88,7 +87,7 @@ std::optional<WgradPlan> plan_choice(const Wgrad& c, Choice choice, int64_t max_
 
 }  // namespace
 
-void WgradFamily::candidates(const Problem& problem, Gpu gpu, Emit<Plan> emit) {
+void WgradFamily::candidates(const Problem& problem, Emit<Plan> emit) {
   const Wgrad& c = problem.wgrad;
   if (problem.pass != Pass::kWgrad || !suits_tensor_cores(c)) return;
   constexpr std::pair<int, int> kWarpgroupsAndSliceBits[] = {{4, 0}, {3, 0}, {2, 0},
@@ -96,11 +95,12 @@ void WgradFamily::candidates(const Problem& problem, Gpu gpu, Emit<Plan> emit) {
   for (int shape = 0; shape < int{std::size(kShapes)}; ++shape) {
     if (shape > 0 && kShapes[shape].columns >= 2 * round_up(c.outs, 16)) break;
     for (const auto& [warpgroups, slice_bits] : kWarpgroupsAndSliceBits) {
-      for (int blocks = kShapes[shape].resident() / warpgroups; blocks > 0; --blocks) {
+      for (int blocks = kShapes[shape].resident(problem.gpu.is_hopper) / warpgroups; blocks > 0;
+           --blocks) {
         for (const int64_t fewest :
              {int64_t{c.x.channels_last() ? 16 : 8}, int64_t{32}, int64_t{64}, c.channels}) {
           const auto plan = plan_choice(c, {shape, warpgroups, slice_bits, blocks, fewest},
-                                        problem.max_splits(), gpu.shared_bytes);
+                                        problem.max_splits(), problem.gpu);
           if (plan) emit({*plan, blocks});
         }
       }

@@ -25,30 +25,56 @@ struct Stores {
   }
   JAX_OPS_DEVICE float* biases() const { return reinterpret_cast<float*>(destinations() + N); }
 
+  JAX_OPS_DEVICE bool is_bare() const { return p.epilogue.is_bare() && !p.sources; }
+
+  // A thread waits for each load of a source in turn, so the tile's should be in L2 by then.
+  JAX_OPS_DEVICE void prefetch(const Corner& at, int first_column, int columns) const {
+    constexpr int kLine = 128 / sizeof(T), kAbreast = 4;
+    if (JAX_OPS_LIKELY(!p.sources) || p.out_stride != 1 || p.fold) return;
+    const bool last = p.y.channels_last();
+    const int me = device::thread_index_anew(),
+              rows = least<int64_t>(p.count - at.window, plan.rows);
+    const int64_t origin =
+        p.y.offset(at.instance, at.row, at.group * p.outs + first_column, at.window);
+    JAX_OPS_ROLLED
+    for (int line = me / kAbreast; line < (last ? rows : columns);
+         line += device::thread_count() / kAbreast) {
+      JAX_OPS_ROLLED
+      for (int i = me % kAbreast * kLine; i < (last ? columns : rows); i += kAbreast * kLine)
+        prefetch_sources<T>(p.sources,
+                            origin + line * (last ? p.y.position_stride : p.y.channel_stride) + i);
+    }
+  }
+
   // Each of the first N threads prepares one column.
   JAX_OPS_DEVICE float fetch_bias(const Corner& at, int first_column) const {
-    const Column mine(plan.kinds, p.y.channels_last(), first_column, device::thread_index());
-    if (!p.epilogue.bias.data || p.fold || device::thread_index() >= N || !mine.exists) return 0;
+    const Column mine(plan.kinds, p.y.channels_last(), first_column, device::thread_index_anew());
+    if (!p.epilogue.bias.data || p.fold || device::thread_index_anew() >= N || !mine.exists)
+      return 0;
     return load_bias<float>(p.epilogue, at.instance, at.group * p.outs + mine.out);
   }
 
   JAX_OPS_DEVICE void prepare(const Corner& at, int first_column, float bias) const {
-    if (device::thread_index() >= N) return;
-    const Column mine(plan.kinds, p.y.channels_last(), first_column, device::thread_index());
+    if (device::thread_index_anew() >= N) return;
+    const Column mine(plan.kinds, p.y.channels_last(), first_column, device::thread_index_anew());
     const int64_t position = at.window * p.out_stride + mine.phase + p.out_offset;
     // Only the first and the last window can land outside y.
     const int first = position < 0;
     int end = least<int64_t>(p.count - at.window, plan.rows);
     end -= position + (end - 1) * p.out_stride >= p.y.length;
-    destinations()[device::thread_index()] = {
+    destinations()[device::thread_index_anew()] = {
         p.y.offset(at.instance, at.row, at.group * p.outs + mine.out, position),
         {first, mine.exists ? most(end - first, 0) : 0}};
-    biases()[device::thread_index()] = bias;
+    biases()[device::thread_index_anew()] = bias;
   }
 
   template <int V>
   JAX_OPS_DEVICE void finish(float (&values)[V], int64_t offset) const {
-    jax_ops::finish<V>(p.epilogue, values, pack_at<T, V>(offset), p.y.data, p.preactivation);
+    const auto store = pack_at<T, V>(offset);
+    if (JAX_OPS_LIKELY(is_bare())) return store(p.y.data, values);
+    SourceValues<Pack<T, V>> loaded;
+    load_sources(p.sources, offset, true, loaded.factors, loaded.residual);
+    jax_ops::finish<V>(p.epilogue, p.sources, loaded, values, store, p.y.data, p.preactivation);
   }
 
   // The row and column of the chunk at which a thread begins.
@@ -104,7 +130,7 @@ struct Stores {
       from += pitch, bias += step;
     };
     float values[V];
-    if (!JAX_OPS_LIKELY(!plan.slice_bits && p.epilogue.is_bare())) {
+    if (!JAX_OPS_LIKELY(!plan.slice_bits && is_bare())) {
       JAX_OPS_ROLLED
       for (int i = begin; i < end; i += step, offset += stride)
         read_sums(plan, from, values), add_bias(values), finish(values, offset);
@@ -126,7 +152,7 @@ struct Stores {
     const int rows = least<int64_t>(p.count - at.window, plan.advance);
     const float bias = load_bias<float>(p.epilogue, at.instance, at.group);
     JAX_OPS_ROLLED
-    for (int row = device::thread_index(); row < rows; row += device::thread_count()) {
+    for (int row = device::thread_index_anew(); row < rows; row += device::thread_count()) {
       float total[1] = {bias}, sum[1];
       JAX_OPS_ROLLED
       for (int tap = 0; tap < int(p.outs); ++tap) {
@@ -139,7 +165,7 @@ struct Stores {
 
   template <int V>
   JAX_OPS_DEVICE void store(const float* staged, int first, int columns) const {
-    int start = device::thread_index() * V;
+    int start = device::thread_index_anew() * V;
     if (p.y.channels_last()) return store_plain<V, true>(staged, first, columns, start);
     JAX_OPS_ROLLED
     do {

@@ -11,7 +11,9 @@ namespace jax_ops::dense::multistage {
 // stay in registers until the block has seen all of its windows.
 template <typename T, int kShape>
 struct WgradKernel {
-  static constexpr int kThreads = kShapes[kShape].resident() * kWarpgroupThreads, kMinBlocks = 1;
+  static constexpr int kThreads =
+                           kShapes[kShape].resident(device::kBuildsHopper) * kWarpgroupThreads,
+                       kMinBlocks = 1;
   static constexpr int N = kShapes[kShape].columns, kTiles = kShapes[kShape].tiles;
   static constexpr int kVector = kVectorOf<T>, kSquares = (N + 15) / 16;
   using Me = Member<T, N, kTiles>;

@@ -49,7 +49,7 @@ Load stage_of(const Rates& k, const BlockPlan& plan, double steps, int64_t rows,
 
 // A multiprocessor takes `shared` such loads, a block `own` in a row, and the signals pass through
 // memory.
-Work overlapped(const Rates& k, const Windows& w, const BlockPlan& plan, double serial,
+Work overlapped(const Rates& k, Gpu gpu, const Windows& w, const BlockPlan& plan, double serial,
                 int64_t results, Load load, double shared, double own) {
   const double bytes = 1.0 * w.instances * w.batch * w.groups *
                        (w.x.length * w.channels + results) * w.element_bytes;
@@ -57,7 +57,7 @@ Work overlapped(const Rates& k, const Windows& w, const BlockPlan& plan, double 
   return {scale * serial,
           {scale * shared * load.busy,
            scale * own * (k.alone * load.busy / warpgroups_of(plan) + load.idle),
-           scale * k.byte * bytes / kNominalMultiprocessors},
+           scale * k.byte * bytes / gpu.multiprocessors},
           2};
 }
 
@@ -70,7 +70,8 @@ Load storing(const Rates& k, const Fprop& p, const FpropPlan& plan) {
       ceil_div(least<int64_t>(shape.columns, p.outs * p.phases), 1 << plan.chunk_bits);
   const int slow = plan.slice_bits || !(last || plan.plain_stores) ? 1 << plan.slice_bits : 0;
   return {warpgroups_of(plan) * (k.item + k.chunk * chunks + k.sum * shape.tiles * shape.columns) +
-          columns * rows / (plan.vector_stores ? 4 : 1) / kWarp * (k.store + k.slow_store * slow) +
+          columns * rows / (plan.vector_stores ? 4 : 1) / kWarp *
+              (k.store + k.slow_store * slow + k.source * p.sources.count()) +
           (last ? rows : columns) * (plan.vector_stores ? k.vector_line : k.scalar_line)};
 }
 
@@ -96,9 +97,10 @@ Work FpropFamily::work(const Problem& problem, const Plan& plan, const Rates& k)
                                                        shape.columns
                                      : 0;
   const int64_t items = int64_t{plan.items} * splits;
-  return overlapped(k, p, plan, k.fprop + packing + reducing, p.count * p.outs * p.phases,
-                    stage * plan.split_stages + storing(k, p, plan),
-                    ceil_div(items, kNominalMultiprocessors), ceil_div(items, plan.grid.blocks));
+  return overlapped(k, problem.gpu, p, plan, k.fprop + packing + reducing,
+                    p.count * p.outs * p.phases, stage * plan.split_stages + storing(k, p, plan),
+                    ceil_div(items, problem.gpu.multiprocessors),
+                    ceil_div(items, plan.grid.blocks));
 }
 
 Work WgradFamily::work(const Problem& problem, const Plan& plan, const Rates& k) {
@@ -113,8 +115,9 @@ Work WgradFamily::work(const Problem& problem, const Plan& plan, const Rates& k)
                           (is_half || plan.dy_boxes.rounded ? k.dy_kib : k.rounded_kib) / 1024 *
                               plan.columns_bytes};
   const double stages = ceil_div(plan.items, plan.splits),
-               shared = ceil_div(plan.grid.blocks, kNominalMultiprocessors),
-               waves = ceil_div(plan.grid.blocks, kNominalMultiprocessors * plan.resident_blocks);
+               shared = ceil_div(plan.grid.blocks, problem.gpu.multiprocessors),
+               waves =
+                   ceil_div(plan.grid.blocks, problem.gpu.multiprocessors * plan.resident_blocks);
   const int64_t columns = least<int64_t>(kShapes[plan.shape].columns, c.outs);
   const double stores = ceil_div(rows, kWarp) * columns;
   const double ends =
@@ -123,7 +126,7 @@ Work WgradFamily::work(const Problem& problem, const Plan& plan, const Rates& k)
       k.first_kib / 1024 * (input.segments * input.segment_bytes + plan.columns_bytes);
   const double finishing =
       plan.splits > 1 ? k.finish + k.finish_sum * plan.splits * c.sums.of[0].count : 0;
-  return overlapped(k, c, plan,
+  return overlapped(k, problem.gpu, c, plan,
                     k.wgrad + finishing + k.wgrad_store * shared * stores + waves * ends,
                     c.count * c.outs, stage, shared * stages, waves * stages);
 }

@@ -15,7 +15,7 @@ namespace jax_ops::dense::one_channel_backward {
 template <typename T>
 struct Kernel {
   static constexpr int kThreads = kMaxWarpgroups * kWarpgroupThreads,
-                       kMinBlocks = kIsHalf<T> ? 2 : 1;
+                       kMinBlocks = kIsHalf<T> && device::kBuildsHopper ? 2 : 1;
   static constexpr int kStep = kStepBytes / sizeof(T), kSteps = kTileRows / kStep;
   static constexpr int kBatch = kSteps / 2;
   using Sums = float[1][kMaxTaps / 2];

@@ -126,11 +126,11 @@ double blocks_of(const Task& task, int64_t groups, int rows, int columns) {
 
 // Begins with whole tiles, and takes rows from the slower task's for as long as no multiprocessor
 // gets two blocks. Returns that task's cost.
-std::optional<int64_t> share_out(std::vector<Task>& tasks, int64_t groups, int columns) {
+std::optional<int64_t> share_out(std::vector<Task>& tasks, int64_t groups, int columns, Gpu gpu) {
   const auto fit = [&] {
     double blocks = 0;
     for (const Task& task : tasks) blocks += blocks_of(task, groups, task.tile_rows, columns);
-    return blocks <= kNominalMultiprocessors;
+    return blocks <= gpu.multiprocessors;
   };
   const auto cost = [&](const Task& task) { return cost_of(task, task.tile_rows, columns); };
   for (Task& task : tasks) task.tile_rows = kTileRows;
@@ -144,13 +144,13 @@ std::optional<int64_t> share_out(std::vector<Task>& tasks, int64_t groups, int c
   }
 }
 
-void plan_grid(Plan& plan, const Windows& w, int shared_bytes) {
+void plan_grid(Plan& plan, const Windows& w, Gpu gpu) {
   const int columns = (plan.shape + 1) * kColumnStep;
   const int panel = (kTileRows + columns) * device::kPanelLineBytes;
   plan.grid.shared_bytes = columns * (kMaxWarpgroups * kPitch + kSumsPitch) * sizeof(float);
   for (Task& task : plan.tasks) {
     task.blocks = blocks_of(task, w.instances * w.groups, task.tile_rows, columns);
-    task.panels = balanced(ceil_div(task.rows.terms.count, kPanelTerms), shared_bytes / panel);
+    task.panels = balanced(ceil_div(task.rows.terms.count, kPanelTerms), gpu.shared_bytes / panel);
     task.row_tiles = SmallDivider(ceil_div(task.rows.lines.count, task.tile_rows));
     task.column_tiles = SmallDivider(ceil_div(task.columns.lines.count, columns));
     task.groups = SmallDivider(w.groups);
@@ -161,7 +161,7 @@ void plan_grid(Plan& plan, const Windows& w, int shared_bytes) {
 
 }  // namespace
 
-void Family::candidates(const Problem& problem, Gpu gpu, Emit<Plan> emit) {
+void Family::candidates(const Problem& problem, Emit<Plan> emit) {
   std::vector<Task> tasks;
   const auto add = [&](std::optional<Task> task) {
     if (!task) return false;
@@ -178,10 +178,11 @@ void Family::candidates(const Problem& problem, Gpu gpu, Emit<Plan> emit) {
   if (problem.pass != Pass::kFprop && !add(task_of(problem.wgrad))) return;
   const Windows& w = problem.fprop;
   for (int shape = 0; shape < kWidths; ++shape) {
-    const auto cost = share_out(tasks, w.instances * w.groups, (shape + 1) * kColumnStep);
+    const auto cost =
+        share_out(tasks, w.instances * w.groups, (shape + 1) * kColumnStep, problem.gpu);
     if (!cost || *cost >= kMostCost) continue;
     Plan plan{{0, kBlockThreads}, shape, tasks, *cost, problem.pass};
-    plan_grid(plan, w, gpu.shared_bytes);
+    plan_grid(plan, w, problem.gpu);
     emit(plan);
   }
 }

@@ -57,7 +57,7 @@ struct Family {
   static constexpr Arch kArch = Arch::kSm90aToo;
   using Plan = single_wave::Plan;
   using Rates = single_wave::Rates;
-  static void candidates(const Problem&, Gpu, Emit<Plan>);
+  static void candidates(const Problem&, Emit<Plan>);
   static Traits traits(const Plan&);
   static Work work(const Problem&, const Plan&, const Rates&);
   static void launch(device::Stream, const Plan&, const Arguments&);

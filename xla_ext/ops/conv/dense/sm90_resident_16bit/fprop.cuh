@@ -45,7 +45,7 @@ JAX_OPS_DEVICE void write_places(const Plan& plan, int warp) {
   }
 }
 
-template <typename T, int N>
+template <typename T, int N, bool kFused>
 struct FpropWarpgroup {
   using Sums = float[1][N / 2];
 
@@ -58,7 +58,7 @@ struct FpropWarpgroup {
   int weights_offset = held(p.weights_offset), places_offset = held(p.places_offset);
   int warpgroups = held(p.warpgroups), jobs = held(p.jobs), row_tiles = held(p.row_tiles.divisor());
   int has_group_biases = held(p.epilogue.bias.data && plan.groups > 1),
-      is_bare = held(p.epilogue.is_bare());
+      is_bare = held(p.epilogue.is_bare() && !(kFused && plan.sources));
   int has_lines = held(p.result.unit), swizzle = held(p.result.swizzled * kOctet),
       outs = held(p.outs);
   Pack<float, 4> biases[N / 16] = {};
@@ -128,6 +128,25 @@ struct FpropWarpgroup {
     }
   }
 
+  // A source in the result's spans. It is read in order, and so needs registers for few outs.
+  struct Staged {
+    const uint16_t* row;
+    int pitch, has_lines;
+    mutable Pack<T, 8> pack;
+
+    JAX_OPS_DEVICE float operator[](int i) const {
+      const uint16_t* from = row + i / 8 * 16 * pitch;
+      if (i % 8 == 0)
+        has_lines ? device::ldmatrix<true>(from, pack.words)
+                  : device::ldmatrix<false>(from, pack.words);
+      return pack[i % 8];
+    }
+  };
+
+  JAX_OPS_DEVICE void await_sources(int turn) const {
+    if (kFused && plan.sources) mbarrier(plan, kSources, turn & 1).await(turn >> 1 & 1);
+  }
+
   template <bool kMatrices>
   JAX_OPS_DEVICE void work(int turn, int warpgroup) {
     const Record& tile = Record::of(plan, turn);
@@ -159,6 +178,12 @@ struct FpropWarpgroup {
         };
         if (JAX_OPS_LIKELY(is_bare)) {
           store(to, sums[0]);
+        } else if constexpr (kFused) {
+          await_sources(turn);
+          const SourceValues<Staged> staged{{to + places + spans_bytes, pitch, has_lines},
+                                            {to + places, pitch, has_lines}};
+          finish<N / 2>(p.epilogue, plan.sources, staged, sums[0], store, to,
+                        p.preactivation ? to + spans_bytes : nullptr);
         } else {
           // Two buffers on, and `spans_bytes` counts half as many elements.
           finish<N / 2>(p.epilogue, sums[0], store, to,
@@ -168,6 +193,7 @@ struct FpropWarpgroup {
         rows += p.steps_of_tap * slots * kStepBytes, weights += p.group_bytes, to += N * pitch;
       }
     }
+    await_sources(turn);  // without a job too, or it could not tell their rounds apart
   }
 };
 

@@ -13,7 +13,7 @@ namespace jax_ops::dense::sm90_resident_16bit {
 // transpose t + 1 or store t - 1, and the warpgroups multiply t. A warp issues an instruction only
 // every ten cycles or so, which is why each has one role for one array, and tables spare it what
 // arithmetic they can.
-template <typename T>
+template <typename T, bool kFused>
 struct Kernel {
   static constexpr bool kNeedsHopper = true;
   static constexpr int kThreads = kBlockThreads, kMinBlocks = 1;
@@ -21,13 +21,9 @@ struct Kernel {
   static constexpr int kProducerRegisters = 40, kFpropRegisters = 80, kWgradRegisters = 112;
 
   Plan plan;
-  device::TensorMap input_maps[2], result_maps[2];
+  device::TensorMap input_maps[2], result_maps[2], source_maps[2];
 
   static JAX_OPS_DEVICE void sync() { device::sync_some(0, kThreads); }
-
-  JAX_OPS_DEVICE device::Mbarrier& mbarrier(int which, int buffer) const {
-    return shared_at<device::Mbarrier>(plan.mbarriers_offset)[which * kMaxDepth + buffer];
-  }
 
   // A warp starts its copies one by one, so the lanes of a crew's warps take them in turn.
   static JAX_OPS_DEVICE Team team_of(const Crew& crew, int warp) {
@@ -51,12 +47,28 @@ struct Kernel {
       if (turn >= plan.depth) sync();
       if (turn >= count) continue;
       const Record& tile = Record::of(plan, turn);
-      device::Mbarrier& own = mbarrier(which, buffer);
+      device::Mbarrier& own = mbarrier(plan, which, buffer);
       if constexpr (kBoxes) fetch_boxes(plan, input, input_maps[which], tile, buffer, own, team);
       if constexpr (!kBoxes) fetch_lines(input, tile.inputs[which].origin, buffer, own, team);
       own.arrive();
       if (++buffer == plan.depth) buffer = 0;
     }
+  }
+
+  // A tile's buffers are free only once the tile before the last has left them, which is late. So
+  // the next tile's sources wait in L2.
+  JAX_OPS_DEVICE void fetch_sources(int turn, int count, Team team) const {
+    const Spans& spans = plan.fprop.result;
+    device::Mbarrier& own = mbarrier(plan, kSources, turn & 1);
+    JAX_OPS_ROLLED
+    for (int i = !plan.sources.residual; i <= !!plan.sources.factors; ++i) {
+      fetch_boxes(plan, spans, source_maps[i], Record::of(plan, turn), 2 * i + (turn & 1), own,
+                  team);
+      if (turn + 1 == count) continue;
+      each_box(plan, spans, Record::of(plan, turn + 1), 0, team,
+               [&](void*, auto... corner) { device::tma_prefetch(source_maps[i], corner...); });
+    }
+    own.arrive();
   }
 
   // These warps also write the records of tiles to come.
@@ -77,16 +89,20 @@ struct Kernel {
       }
       if (warp == kProducerWarps - 1) write_records(turn, count);
       device::await_stores();
+      if (kFused && plan.sources && turn + 1 < count) fetch_sources(turn + 1, count, team);
     }
   }
 
   template <Reading kReading>
   JAX_OPS_DEVICE void transpose_tiles(int which, int rank, int count) const {
-    Transposer<kReading> transposer{plan.inputs[which], rank};
+    const auto prologue =
+        Activation::Kind(kFused && which == plan.has_wgrad ? held(plan.prologue.kind) : 0);
+    Transposer<T, kReading, kFused> transposer{plan.inputs[which], rank, prologue,
+                                               float(plan.prologue.slope)};
     transposer.prepare();
     JAX_OPS_ROLLED
     for (int turn = 0, buffer = 0, parity = 0; turn < count; ++turn) {
-      mbarrier(which, buffer).await(parity);
+      mbarrier(plan, which, buffer).await(parity);
       transposer.work(Record::of(plan, turn).inputs[which], buffer, turn);
       if (++buffer == plan.depth) buffer = 0, parity ^= 1;
       device::fence_proxy_async();
@@ -99,15 +115,16 @@ struct Kernel {
   JAX_OPS_DEVICE void move(int warp, int count) const {
     const Spans& result = plan.fprop.result;
     if (warp >= result.copiers.first)
-      return result.boxes ? store<true>(warp, count) : store<false>(warp, count);
+      return kFused || result.boxes ? store<true>(warp, count) : store<false>(warp, count);
     const int which = plan.has_wgrad && warp >= plan.inputs[1].copiers.first;
     const Input& input = plan.inputs[which];
     const int rank = warp - input.transposers.first;
     if (rank < 0)
-      return input.boxes ? fetch<true>(which, warp, count) : fetch<false>(which, warp, count);
+      return kFused || input.boxes ? fetch<true>(which, warp, count)
+                                   : fetch<false>(which, warp, count);
     if (input.reading == Reading::kMatrices)
       return transpose_tiles<Reading::kMatrices>(which, rank, count);
-    if (input.reading == Reading::kVectors)
+    if (kFused || input.reading == Reading::kVectors)
       return transpose_tiles<Reading::kVectors>(which, rank, count);
     if (input.reading == Reading::kElements)
       return transpose_tiles<Reading::kElements>(which, rank, count);
@@ -116,7 +133,7 @@ struct Kernel {
 
   template <int N, bool kMatrices>
   JAX_OPS_DEVICE void multiply(int warpgroup, int count) const {
-    FpropWarpgroup<T, N> fprop{plan};
+    FpropWarpgroup<T, N, kFused> fprop{plan};
     if (!kMatrices) fprop.prepare();
     JAX_OPS_ROLLED
     for (int turn = 0; turn < count; ++turn) {
@@ -169,8 +186,10 @@ struct Kernel {
       const int which = warp > kHalf;
       write_moves(plan.inputs[which], {me - (1 + which * kHalf) * kWarp, kHalf * kWarp});
     }
-    if (const int i = kThreads - 1 - me; i < 2 * kMaxDepth)
-      mbarrier(0, i).prepare(plan.inputs[i / kMaxDepth].copiers.count.divisor() * kWarp);
+    if (const int i = kThreads - 1 - me; i < 2 * kMaxDepth + 2 * kFused) {
+      const Spans& spans = i < 2 * kMaxDepth ? plan.inputs[i / kMaxDepth] : plan.fprop.result;
+      mbarrier(plan, 0, i).prepare(spans.copiers.count.divisor() * kWarp);
+    }
   }
 
   JAX_OPS_DEVICE void operator()() const {
@@ -191,8 +210,8 @@ struct Kernel {
       write_places(plan, warp - kProducerWarps);
       visit_columns(plan.fprop.columns, [&]<typename N>(N) {
         const int warpgroup = (warp - kProducerWarps) / 4;
-        plan.fprop.has_matrices ? multiply<N::value, true>(warpgroup, count)
-                                : multiply<N::value, false>(warpgroup, count);
+        kFused || plan.fprop.has_matrices ? multiply<N::value, true>(warpgroup, count)
+                                          : multiply<N::value, false>(warpgroup, count);
       });
       finish();
     } else {

@@ -5,16 +5,16 @@ namespace jax_ops::dense::sm90_resident_16bit {
 namespace {
 
 // With a plane for each block's channels.
-device::TensorMap map_of(const Spans& spans, void* data, int group_tiles) {
+device::TensorMap map_of(const Spans& spans, const void* data, int group_tiles) {
   Signal signal = spans.signal;
-  signal.data = data;
+  signal.data = const_cast<void*>(data);
   return dense::map_of(signal, 2, spans.channels, group_tiles, spans.size / signal.batch_stride,
                        {2 * spans.line_pitch, spans.box_lines, spans.swizzled});
 }
 
-template <typename T>
+template <typename T, bool kFused>
 void launch_as(device::Stream stream, const Plan& plan) {
-  Kernel<T> kernel{plan};
+  Kernel<T, kFused> kernel{plan};
   const int group_tiles = plan.group_tiles.divisor();
   const Spans& result = plan.fprop.result;
   for (int i = 0; i < 2; ++i) {
@@ -23,6 +23,8 @@ void launch_as(device::Stream stream, const Plan& plan) {
     if (result.boxes && i < plan.fprop.results)
       kernel.result_maps[i] =
           map_of(result, i ? plan.fprop.preactivation : result.signal.data, group_tiles);
+    if (const void* source = i ? plan.sources.factors : plan.sources.residual)
+      kernel.source_maps[i] = map_of(result, source, group_tiles);
   }
   device::launch(stream, plan.grid, kernel);
 }
@@ -44,9 +46,13 @@ void Family::launch(device::Stream stream, const Plan& chosen, const Arguments& 
   if (!c.sums.of[1].data) plan.wgrad.summed_strips = 0;
   plan.fprop.weight = p.weight, plan.fprop.epilogue = p.epilogue;
   plan.fprop.preactivation = p.preactivation;
+  plan.prologue = plan.has_wgrad ? c.prologue : p.prologue, plan.sources = p.sources;
   arguments.split_k(stream, plan.splits, [&](const reduce::SumPair& sums) {
     plan.wgrad.sums = sums;
-    plan.type == Type::kF16 ? launch_as<f16>(stream, plan) : launch_as<bf16>(stream, plan);
+    visit_flag(plan.is_fused, [&]<typename Fused>(Fused) {
+      plan.type == Type::kF16 ? launch_as<f16, Fused::value>(stream, plan)
+                              : launch_as<bf16, Fused::value>(stream, plan);
+    });
   });
 }
 

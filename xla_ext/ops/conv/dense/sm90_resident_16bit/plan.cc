@@ -26,7 +26,8 @@ using enum Pass;
 // The convolution from x to y, and what is wanted of it.
 struct Layer : Fprop {
   Pass pass;
-  bool shares = false;  // as in WgradPlan
+  Activation activation;  // of the last input
+  bool shares = false;    // as in WgradPlan
 
   int64_t summed() const { return pass == kFprop ? channels : outs; }
   int64_t made() const { return pass == kFprop ? outs : channels; }
@@ -204,7 +205,8 @@ void plan_crews(Plan& plan) {
   std::vector<Duty> duties;
   for (Input& input : std::span(plan.inputs, 1 + plan.has_wgrad)) {
     duties.push_back({input.copiers, copying_work(input)});
-    duties.push_back({input.transposers, transposing_work(input)});
+    const bool activates = plan.prologue && &input == plan.inputs + plan.has_wgrad;
+    duties.push_back({input.transposers, transposing_work(input, activates)});
   }
   duties.push_back({plan.fprop.result.copiers, kStoringShare * copying_work(plan.fprop.result)});
   for (int given = duties.size(); given < kProducerWarps; ++given)
@@ -221,7 +223,8 @@ void plan_memory(Plan& plan) {
   };
   FpropPlan& p = plan.fprop;
   WgradPlan& c = plan.wgrad;
-  p.result.offset = take(2 * p.results * p.result.bytes);  // first, for a swizzle's alignment
+  // These come first, for a swizzle's alignment.
+  p.result.offset = take(2 * (p.results + !!plan.sources.factors) * p.result.bytes);
   p.weights_offset = take(plan.groups * p.group_bytes);
   p.biases_offset = take(plan.groups * p.columns * sizeof(float));
   p.places_offset = take(p.jobs * kWarpgroupThreads * sizeof(uint32_t));
@@ -245,7 +248,11 @@ bool fits_boxes(const Spans& spans) {
                           spans.box_lines <= device::Boxes::kMaxLines);
 }
 
-bool plan_grid(Plan& plan, const Layer& l, const Cut& cut, int64_t max_splits) {
+bool is_all_boxes(const Plan& plan) {
+  return plan.fprop.has_matrices && plan.inputs[0].boxes && plan.inputs[plan.has_wgrad].boxes;
+}
+
+bool plan_grid(Plan& plan, const Layer& l, const Cut& cut, int64_t max_splits, Gpu gpu) {
   const int abreast = cut.kind == Cut::kComb ? cut.step / cut.period : 1;
   plan.rows = cut.kind == Cut::kRows ? cut.runs : 1, plan.leap = cut.windows * abreast;
   const int64_t tiles = ceil_div(l.covered(), plan.leap) * abreast,
@@ -254,14 +261,14 @@ bool plan_grid(Plan& plan, const Layer& l, const Cut& cut, int64_t max_splits) {
   if (items > kMaxCount || others > kMaxCount) return false;
   plan.items = items, plan.batch = l.batch;
   plan.covered = cut.kind == Cut::kPiece ? l.covered() : INT32_MAX;
-  plan.splits = clamped(kNominalMultiprocessors / others, 1, least(items, max_splits));
+  plan.splits = clamped(gpu.multiprocessors / others, 1, least(items, max_splits));
   plan.abreast = SmallDivider(abreast), plan.window_tiles = SmallDivider(tiles);
   plan.group_tiles = SmallDivider(group_tiles), plan.instances = SmallDivider(l.instances);
   plan.grid = {others * plan.splits, kBlockThreads};
   return true;
 }
 
-void list_plans(const Layer& l, int64_t max_splits, int shared_bytes, Emit<Plan> emit) {
+void list_plans(const Layer& l, int64_t max_splits, Gpu gpu, Emit<Plan> emit) {
   const bool packs = !l.shares && l.channels % kStepChannels == 0 && l.outs % kStepChannels == 0;
   for (int groups = 1; groups <= (packs ? 8 : 1); ++groups) {
     if (l.groups % groups) continue;
@@ -270,16 +277,19 @@ void list_plans(const Layer& l, int64_t max_splits, int shared_bytes, Emit<Plan>
         Plan plan{};
         plan.pass = l.pass, plan.type = l.type, plan.windows = windows, plan.groups = groups;
         plan.has_wgrad = l.pass == kBackward, plan.own = cut.runs_of(l.count, 1, 0, windows);
+        plan.prologue = l.activation, plan.sources = l.sources,
+        plan.is_fused = l.activation || l.sources;
         plan_inputs(plan, l, cut);
         if (!std::ranges::all_of(plan.inputs, fits_boxes)) continue;
         if (plan.has_wgrad && !plan_wgrad(plan, l, cut)) continue;
-        if (!plan_grid(plan, l, cut, max_splits)) continue;
+        if (!plan_grid(plan, l, cut, max_splits, gpu)) continue;
         plan_fprop(plan, l, cut);
         if (!fits_boxes(plan.fprop.result) || groups * plan.fprop.columns > kMostChannels) continue;
+        if (plan.is_fused && !is_all_boxes(plan)) continue;
         plan_crews(plan);
         for (plan.depth = 2; plan.depth <= kMaxDepth; ++plan.depth) {
           plan_memory(plan);
-          if (plan.grid.shared_bytes > shared_bytes) break;
+          if (plan.grid.shared_bytes > gpu.shared_bytes) break;
           emit(plan);
         }
       }
@@ -289,13 +299,14 @@ void list_plans(const Layer& l, int64_t max_splits, int shared_bytes, Emit<Plan>
 
 }  // namespace
 
-void Family::candidates(const Problem& problem, Gpu gpu, Emit<Plan> emit) {
-  Layer l{problem.fprop, problem.pass};
+void Family::candidates(const Problem& problem, Emit<Plan> emit) {
+  Layer l{problem.fprop, problem.pass,
+          problem.pass == kBackward ? problem.wgrad.prologue : problem.fprop.prologue};
   // It takes a dgrad whole, and not as phases, whose taps run backward.
   if (l.pass == kWgrad || l.at.tap < 0 || !suits(l)) return;
-  list_plans(l, problem.max_splits(), gpu.shared_bytes, emit);
+  list_plans(l, problem.max_splits(), problem.gpu, emit);
   l.shares = l.can_share();
-  if (l.shares) list_plans(l, problem.max_splits(), gpu.shared_bytes, emit);
+  if (l.shares) list_plans(l, problem.max_splits(), problem.gpu, emit);
 }
 
 Traits Family::traits(const Plan& plan) {

@@ -150,6 +150,11 @@ struct Plan {
   int covered;  // pieces of a row can leave out the windows from here on
   Runs own;     // the tile's windows
   Pass pass;
+  // The prologue is that of the last input. The sources arrive as boxes in the result's spans: the
+  // residual where the sums will be, and the factors where a preactivation would.
+  bool is_fused;
+  Activation prologue;
+  Sources sources;
 };
 
 struct Rates;
@@ -157,9 +162,10 @@ struct Rates;
 struct Family {
   static constexpr std::string_view kName = "sm90_resident_16bit";
   static constexpr Arch kArch = Arch::kSm90aOnly;
+  static constexpr bool kFuses = true;
   using Plan = sm90_resident_16bit::Plan;
   using Rates = sm90_resident_16bit::Rates;
-  static void candidates(const Problem&, Gpu, Emit<Plan>);
+  static void candidates(const Problem&, Emit<Plan>);
   static Traits traits(const Plan&);
   static Work work(const Problem&, const Plan&, const Rates&);
   static void launch(device::Stream, const Plan&, const Arguments&);

@@ -119,9 +119,10 @@ inline void plan_transpose(Input& input) {
 }
 
 // About how many instructions a tile takes from a crew.
-inline double transposing_work(const Input& input) {
+inline double transposing_work(const Input& input, bool activates) {
   const int each = input.reading == Reading::kMatrices ? 14 : input.boxes ? 24 : 55;
-  return each * input.live_chunks * input.pairs.divisor();
+  const int activating = !activates ? 0 : input.reading == Reading::kMatrices ? 40 : 80;
+  return (each + activating) * input.live_chunks * input.pairs.divisor();
 }
 
 inline double copying_work(const Spans& spans) {

@@ -90,6 +90,13 @@ struct alignas(16) Record {
 };
 static_assert(sizeof(Record) == kRecordBytes);
 
+// Each input has kMaxDepth of them, and then the sources have two.
+JAX_OPS_DEVICE device::Mbarrier& mbarrier(const Plan& plan, int which, int buffer) {
+  return shared_at<device::Mbarrier>(plan.mbarriers_offset)[which * kMaxDepth + buffer];
+}
+
+inline constexpr int kSources = 2;
+
 JAX_OPS_DEVICE int skew_of(int64_t origin) { return int(origin) & (kOctet - 1); }
 
 // A place among runs that are laid end to end.

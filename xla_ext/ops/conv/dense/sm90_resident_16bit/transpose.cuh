@@ -41,14 +41,18 @@ JAX_OPS_DEVICE void write_moves(const Input& input, Team team) {
 }
 
 // Each of an input's warps takes an equal share of the chunks' pairs of strips.
-template <Reading kReading>
+template <typename T, Reading kReading, bool kFused>
 struct Transposer {
-  using Words = uint32_t[kReading == Reading::kMatrices ? 4 : kOctet];
+  static constexpr int kWords = kReading == Reading::kMatrices ? 4 : kOctet;
+  using Words = uint32_t[kWords];
   static constexpr bool kIsBoxed = kReading == Reading::kMatrices || kReading == Reading::kVectors;
-  static constexpr int kAbreast = kIsBoxed ? 2 : 1;  // pairs on their way at once
+  // So many pairs are on their way at once.
+  static constexpr int kAbreast = kIsBoxed && !(kFused && kWords > 4) ? 2 : 1;
 
   const Input& input;
   int rank;
+  Activation::Kind prologue;
+  float slope;
   int spans_offset = input.offset, spans_bytes = input.bytes;
   int strips_offset = input.strips_offset, strips_bytes = input.strips_bytes;
   int table_offset = input.table_offset, keys_offset = input.keys_offset;
@@ -148,18 +152,19 @@ struct Transposer {
       const char* from = reinterpret_cast<const char*>(spans + task.from) + pair * step_bytes;
       char* to = strips + task.to * kVectorBytes + 2 * pair * strip_bytes;
       left -= end - pair;
-      Words words[kAbreast] = {};
+      Pack<T, 2 * kWords> packs[kAbreast] = {};
       JAX_OPS_ROLLED
       do {
         JAX_OPS_UNROLL
         for (int i = 0; i < kAbreast; ++i) {
           if (i == 0 || pair + i < end)
             read(from + i * step_bytes, (skew & 1) + (task.from & 1), inside, pair == whole_pairs,
-                 words[i]);
+                 packs[i].words);
         }
+        if constexpr (kFused) activate(prologue, slope, packs);
         JAX_OPS_UNROLL
         for (int i = 0; i < kAbreast; ++i, from += step_bytes, to += 2 * strip_bytes, ++pair) {
-          if (i == 0 || pair < end) write(to, exists, words[i]);
+          if (i == 0 || pair < end) write(to, exists, packs[i].words);
         }
       } while (pair < end);
     }

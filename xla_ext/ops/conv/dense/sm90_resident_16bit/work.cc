@@ -23,6 +23,10 @@ double issuing(const Rates& k, const Plan& plan, double used) {
                                                             : k.pair;
     work += pair * input.live_chunks * input.pairs.divisor(), lines += lines_of(input);
   }
+  const Input& last = plan.inputs[plan.has_wgrad];
+  if (plan.prologue) work += k.prologue_tile + k.prologue_slot * last.places * last.strips;
+  work += (k.source_column + k.source_conflict * !p.result.unit) * plan.sources.count() *
+          ceil_div(p.jobs, p.warpgroups) * plan.groups * p.columns;
   return k.tile + used * work + k.line * lines;
 }
 
@@ -48,9 +52,9 @@ double copying(const Rates& k, const Plan& plan) {
 
 }  // namespace
 
-Work Family::work(const Problem&, const Plan& plan, const Rates& k) {
+Work Family::work(const Problem& problem, const Plan& plan, const Rates& k) {
   const FpropPlan& p = plan.fprop;
-  const double waves = ceil_div(plan.grid.blocks, kNominalMultiprocessors),
+  const double waves = ceil_div(plan.grid.blocks, problem.gpu.multiprocessors),
                tiles = waves * ceil_div(plan.items, plan.splits);
   const double used = least(1.0, 1.0 * round_up(int64_t{plan.covered}, kTileRows) /
                                      (1.0 * plan.window_tiles.divisor() * plan.windows));
@@ -62,8 +66,11 @@ Work Family::work(const Problem&, const Plan& plan, const Rates& k) {
               (spans->boxes ? spans->boxes * spans->box_pitch : runs.length * spans->channels);
     box_lines += runs.count * spans->boxes * spans->box_lines;
   }
-  const double memory = (k.element * elements / tiles + k.staged_element * staged) *
-                        (plan.depth == 2 ? k.shallow : 1);
+  const double sources = 1.0 * plan.sources.count() * plan.instances.divisor() * plan.batch *
+                         p.result.signal.batch_stride;
+  const double memory =
+      ((k.element * elements + k.source_element * sources) / tiles + k.staged_element * staged) *
+      (plan.depth == 2 ? k.shallow : 1);
   const double weights = plan.groups * p.taps * p.steps_of_tap * kStepChannels * p.columns;
   return {k.launch + plan.has_wgrad * k.wgrad + waves * k.weight * weights +
               tiles * issuing(k, plan, used),

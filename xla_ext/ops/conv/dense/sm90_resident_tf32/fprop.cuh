@@ -5,7 +5,7 @@
 
 namespace jax_ops::dense::sm90_resident_tf32 {
 
-template <int N, bool kLast>
+template <int N, bool kLast, bool kFused>
 struct FpropWarpgroup {
   using Reader = StageReader<!kLast, kLast>;
   // So many columns leave through shared memory at a time.
@@ -34,6 +34,27 @@ struct FpropWarpgroup {
     }
   }
 
+  // In place, since no other warpgroup reads the stage and every tap reads it again.
+  JAX_OPS_DEVICE void activate_stage(float* stage) const {
+    constexpr int kBatch = 3, kStep = kWarpgroupThreads * kQuad;
+    const int end = plan.lines * plan.pitch;
+    JAX_OPS_ROLLED
+    for (int first = me * kQuad; first < end; first += kBatch * kStep) {
+      Quad quads[kBatch] = {};
+      JAX_OPS_UNROLL
+      for (int i = 0; i < kBatch; ++i) {
+        if (first + i * kStep < end) quads[i] = Quad::load_shared(stage + first + i * kStep);
+      }
+      activate(plan.fprop.prologue.kind, plan.fprop.prologue.slope, quads);
+      JAX_OPS_UNROLL
+      for (int i = 0; i < kBatch; ++i) {
+        if (first + i * kStep < end) quads[i].store_shared(stage + first + i * kStep);
+      }
+    }
+    device::fence_proxy_async();
+    sync();
+  }
+
   // A wait cannot tell a stage's next lap from its last. So a warpgroup passes a baton on once it
   // has seen all of its stages arrive, and the next warpgroup looks for its own only then.
   template <int kBatches>
@@ -45,6 +66,7 @@ struct FpropWarpgroup {
       ring.await_full();
       if (left == 1 && plan.warpgroups > 1) baton((warpgroup + 1) % kConsumers).arrive();
       const float* stage = ring.data();
+      if (kFused && plan.fprop.prologue) activate_stage(ring.data());
       JAX_OPS_ROLLED
       for (const int end = tap + plan.stage_taps; tap < end; ++tap, weights += plan.unit_bytes) {
         const float* unit =
@@ -121,19 +143,74 @@ struct FpropWarpgroup {
     }
   }
 
+  // When fused, each thread has kOwn vectors of a side, and all their sources travel at once.
+  static constexpr int kOwn = kSide * kTileRows / kQuad / kWarpgroupThreads;
+  using Loaded = SourceValues<Packs<float, kQuad, kOwn>>;
+
+  // Calls visit(i, whether it exists, its offset in y, its offset in `staged`).
+  template <typename Visit>
+  JAX_OPS_DEVICE void each_vector(const Tile& tile, int first_out, Visit visit) const {
+    constexpr int kAbreast = (kLast ? kSide : kTileRows) / kQuad,
+                  kStep = kWarpgroupThreads / kAbreast;
+    const Fprop& p = plan.fprop;
+    const int outs = int(p.outs) - first_out, windows = int(p.count) - tile.window;
+    const int first = me / kAbreast, element = me % kAbreast * kQuad;
+    const int lines = element >= (kLast ? outs : windows) ? 0 : kLast ? windows : outs;
+    const int64_t stride = kLast ? p.y.position_stride : p.y.channel_stride;
+    int64_t offset =
+        p.y.offset(block.instance, tile.row, block.group * p.outs + first_out, tile.window) +
+        first * stride + element;
+    JAX_OPS_UNROLL
+    for (int i = 0, line = first; i < kOwn; ++i, line += kStep, offset += kStep * stride)
+      visit(i, line < lines, offset, line * kStagedPitch + element);
+  }
+
+  JAX_OPS_DEVICE Loaded load_side(const Tile& tile, int first_out) const {
+    Loaded loaded;
+    each_vector(tile, first_out, [&](int i, bool exists, int64_t offset, int) {
+      load_sources(plan.fprop.sources, offset, exists, loaded.factors.of[i], loaded.residual.of[i]);
+    });
+    return loaded;
+  }
+
+  JAX_OPS_DEVICE void store_fused(const Tile& tile, int first_out, const Loaded& loaded) const {
+    const Fprop& p = plan.fprop;
+    float values[kOwn * kQuad];
+    each_vector(tile, first_out, [&](int i, bool, int64_t, int place) {
+      const Quad quad = Quad::load_shared(staged() + place);
+      JAX_OPS_UNROLL
+      for (int e = 0; e < kQuad; ++e) values[i * kQuad + e] = quad[e];
+    });
+    const auto store = from_registers<float, kQuad>([&](float* array, auto visit) {
+      each_vector(tile, first_out, [&](int i, bool exists, int64_t offset, int) {
+        visit(i, exists, array + offset);
+      });
+    });
+    finish<kOwn * kQuad>(p.epilogue, p.sources, loaded, values, store, p.y.data, p.preactivation);
+  }
+
   JAX_OPS_DEVICE void work() {
     int parity = warpgroup == 0;
     JAX_OPS_ROLLED
     for (int turn = warpgroup; turn < block.tiles; turn += plan.warpgroups, parity ^= 1) {
+      Loaded loaded;
+      if constexpr (kFused && N == kSide)
+        loaded = load_side(Tile(plan, block, turn), block.first_column);
       start();
       if (plan.warpgroups > 1) baton(warpgroup).await(parity);
       plan.height == kBatchTerms ? multiply<1>(turn) : multiply<2>(turn);
       const Tile tile(plan, block, turn);
       JAX_OPS_UNROLL
       for (int column = 0; column < N; column += kSide) {
-        sync(), put(sums[0] + column / 2), sync();
         const int first_out = block.first_column + column;
-        plan.whole_vectors ? store<kQuad>(tile, first_out) : store<1>(tile, first_out);
+        sync(), put(sums[0] + column / 2);
+        if constexpr (kFused && N > kSide) loaded = load_side(tile, first_out);
+        sync();
+        if constexpr (kFused) {
+          store_fused(tile, first_out, loaded);
+        } else {
+          plan.whole_vectors ? store<kQuad>(tile, first_out) : store<1>(tile, first_out);
+        }
       }
     }
   }

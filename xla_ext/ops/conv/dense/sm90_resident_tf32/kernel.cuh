@@ -8,11 +8,11 @@
 namespace jax_ops::dense::sm90_resident_tf32 {
 
 // The wgrad's warpgroups come first, then the fprop's, and then one whose first thread fetches.
-template <int N, bool kLast>
+template <int N, bool kLast, bool kFused>
 struct Kernel {
   static constexpr bool kNeedsHopper = true;
-  using ForFprop = FpropWarpgroup<N, kLast>;
-  using ForWgrad = WgradWarpgroup<N, kLast>;
+  using ForFprop = FpropWarpgroup<N, kLast, kFused>;
+  using ForWgrad = WgradWarpgroup<N, kLast, kFused>;
   static constexpr int kConsumerThreads = kConsumers * kWarpgroupThreads;
   static constexpr int kThreads = kConsumerThreads + kWarpgroupThreads, kMinBlocks = 1;
   // Threads begin with 128.

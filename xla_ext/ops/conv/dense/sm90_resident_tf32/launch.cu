@@ -4,10 +4,10 @@
 namespace jax_ops::dense::sm90_resident_tf32 {
 namespace {
 
-template <int N, bool kLast>
+template <int N, bool kLast, bool kFused>
 void launch_as(device::Stream stream, const Plan& plan) {
   const Fprop& p = plan.fprop;
-  Kernel<N, kLast> kernel{plan};
+  Kernel<N, kLast, kFused> kernel{plan};
   kernel.x_map = map_of(p, p.x, p.channels, {plan.pitch * p.element_bytes, plan.lines});
   if (plan.has_wgrad) {
     kernel.input_map = map_of(p, plan.input, p.outs,
@@ -18,8 +18,10 @@ void launch_as(device::Stream stream, const Plan& plan) {
 
 template <int N>
 void launch_as(device::Stream stream, const Plan& plan) {
-  plan.fprop.x.channels_last() ? launch_as<N, true>(stream, plan)
-                               : launch_as<N, false>(stream, plan);
+  visit_flag(plan.is_fused, [&]<typename Fused>(Fused) {
+    plan.fprop.x.channels_last() ? launch_as<N, true, Fused::value>(stream, plan)
+                                 : launch_as<N, false, Fused::value>(stream, plan);
+  });
 }
 
 }  // namespace

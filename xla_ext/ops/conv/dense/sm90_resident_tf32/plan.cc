@@ -46,7 +46,7 @@ bool plan_stages(Plan& plan) {
   return true;
 }
 
-bool plan_memory(Plan& plan, int shared_bytes) {
+bool plan_memory(Plan& plan, Gpu gpu) {
   const Fprop& p = plan.fprop;
   int64_t bytes = 0;
   const auto take = [&](int64_t floats) {
@@ -60,7 +60,7 @@ bool plan_memory(Plan& plan, int shared_bytes) {
   plan.input_offset = take(plan.has_wgrad * kTileRows * plan.columns);
   plan.strips_offset = take(plan.has_wgrad * kTileRows * (plan.columns + 1));
   plan.stages_offset = bytes;
-  const int64_t room = (shared_bytes - kRingMbarrierBytes - bytes) / plan.stage_bytes;
+  const int64_t room = (gpu.shared_bytes - kRingMbarrierBytes - bytes) / plan.stage_bytes;
   if (room < 2) return false;
   const int ahead = ceil_div(kWeightsAhead, plan.stage_taps * plan.height * plan.columns);
   plan.depth = least<int64_t>(room, least(1 + ahead, kMaxDepth)),
@@ -72,7 +72,7 @@ bool plan_memory(Plan& plan, int shared_bytes) {
   return true;
 }
 
-bool plan_grid(Plan& plan, int64_t max_splits) {
+bool plan_grid(Plan& plan, int64_t max_splits, Gpu gpu) {
   const Fprop& p = plan.fprop;
   const int64_t of_dy = p.x.length + p.pad - plan.bias_tap * p.dilation;
   const int64_t tiles = ceil_div(plan.has_wgrad ? most(p.count, of_dy) : p.count, kTileRows);
@@ -80,8 +80,7 @@ bool plan_grid(Plan& plan, int64_t max_splits) {
                 others = p.instances * p.groups * column_tiles;
   if (p.batch * tiles > kMaxCount / plan.stages || others > kMaxCount) return false;
   plan.items = p.batch * tiles;
-  plan.splits =
-      clamped(kNominalMultiprocessors / others, 1, least<int64_t>(plan.items, max_splits));
+  plan.splits = clamped(gpu.multiprocessors / others, 1, least<int64_t>(plan.items, max_splits));
   plan.column_tiles = SmallDivider(column_tiles), plan.window_tiles = SmallDivider(tiles);
   plan.groups = SmallDivider(p.groups), plan.instances = SmallDivider(p.instances);
   plan.grid.blocks = others * plan.splits, plan.grid.threads = (kConsumers + 1) * kWarpgroupThreads;
@@ -98,15 +97,17 @@ bool plan_units(Plan& plan) {
   return plan.fprop.outs <= plan.columns && units <= kWgradConsumers * (kRowSums / plan.columns);
 }
 
-void list_plans(Plan plan, int64_t max_splits, int shared_bytes, Emit<Plan> emit) {
+void list_plans(Plan plan, int64_t max_splits, Gpu gpu, Emit<Plan> emit) {
   const Fprop& p = plan.fprop;
   plan.warpgroups = kConsumers - plan.has_wgrad * kWgradConsumers;
   plan.taps = SmallDivider(p.taps), plan.whole_vectors = has_vectors(p.y, p.outs);
+  plan.is_fused = p.prologue || p.sources;
+  if (plan.is_fused && !plan.whole_vectors) return;
   for (const int columns : kColumnCounts) {
     for (const int stage_taps : {int(p.taps), 1}) {
       plan.columns = columns, plan.stage_taps = stage_taps;
       if (!plan_stages(plan) || (plan.has_wgrad && !plan_units(plan))) continue;
-      if (plan_memory(plan, shared_bytes) && plan_grid(plan, max_splits)) emit(plan);
+      if (plan_memory(plan, gpu) && plan_grid(plan, max_splits, gpu)) emit(plan);
     }
     if (columns >= p.outs) break;
   }
@@ -114,16 +115,16 @@ void list_plans(Plan plan, int64_t max_splits, int shared_bytes, Emit<Plan> emit
 
 }  // namespace
 
-void Family::candidates(const Problem& problem, Gpu gpu, Emit<Plan> emit) {
+void Family::candidates(const Problem& problem, Emit<Plan> emit) {
   if (problem.pass == Pass::kFprop && suits(problem.fprop))
-    list_plans({.fprop = problem.fprop}, INT32_MAX, gpu.shared_bytes, emit);
+    list_plans({.fprop = problem.fprop}, INT32_MAX, problem.gpu, emit);
   const Wgrad& c = problem.wgrad;
   if (problem.pass != Pass::kBackward || c.stride != 1) return;
   const Fprop p = dgrad_phases(problem.fprop).front();
   if (!suits(p) || !has_vectors(c.x, c.channels) || p.pad < 0) return;
   const int bias_tap = least(p.pad / p.dilation, p.taps - 1);
   list_plans({.fprop = p, .has_wgrad = true, .input = c.x, .bias_tap = bias_tap},
-             problem.max_splits(), gpu.shared_bytes, emit);
+             problem.max_splits(), problem.gpu, emit);
 }
 
 Traits Family::traits(const Plan& plan) {

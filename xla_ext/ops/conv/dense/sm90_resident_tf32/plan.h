@@ -46,6 +46,7 @@ struct Plan {
   } units[kMaxUnits + kWgradConsumers];  // those past the last are in stage `stages`
   int bias_tap;                          // the one that meets every position of dy
   reduce::SumPair sums;
+  bool is_fused;
 };
 
 struct Rates;
@@ -53,9 +54,10 @@ struct Rates;
 struct Family {
   static constexpr std::string_view kName = "sm90_resident_tf32";
   static constexpr Arch kArch = Arch::kSm90aOnly;
+  static constexpr bool kFuses = true;
   using Plan = sm90_resident_tf32::Plan;
   using Rates = sm90_resident_tf32::Rates;
-  static void candidates(const Problem&, Gpu, Emit<Plan>);
+  static void candidates(const Problem&, Emit<Plan>);
   static Traits traits(const Plan&);
   static Work work(const Problem&, const Plan&, const Rates&);
   static void launch(device::Stream, const Plan&, const Arguments&);

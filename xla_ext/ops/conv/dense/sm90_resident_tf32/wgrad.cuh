@@ -8,7 +8,7 @@ namespace jax_ops::dense::sm90_resident_tf32 {
 
 // The two take the units of a tile in turn, and each of a warpgroup's is a job with sums of its
 // own.
-template <int N, bool kLast>
+template <int N, bool kLast, bool kFused>
 struct WgradWarpgroup {
   using Reader = StageReader<kLast, false>;
   static constexpr int kJobs = kRowSums / N, kThreads = kWgradConsumers * kWarpgroupThreads;
@@ -58,13 +58,16 @@ struct WgradWarpgroup {
       if constexpr (!kLast)
         terms[j] = Quad::load_shared(input + channel * kTileRows + quad * kQuad);
       JAX_OPS_UNROLL
-      for (int e = 0; e < kQuad; ++e) {
-        const int position = Reader::term_of(quad, e);
-        uint32_t& word = terms[j].words[e];
-        if constexpr (kLast) device::read_shared<4>(input + position * N + channel, &word);
-        const bool exists = unsigned(first + position) < unsigned(plan.fprop.x.length);
-        word = exists ? device::round_tf32(word) : 0;
-      }
+      for (int e = 0; e < kQuad && kLast; ++e)
+        device::read_shared<4>(input + Reader::term_of(quad, e) * N + channel, terms[j].words + e);
+    }
+    if constexpr (kFused)
+      activate(plan.fprop.sources.activation.kind, plan.fprop.sources.activation.slope, terms);
+    JAX_OPS_UNROLL
+    for (int i = 0; i < N / kAbreast * kQuad; ++i) {
+      uint32_t& word = terms[i / kQuad].words[i % kQuad];
+      const int position = first + Reader::term_of(quad, i % kQuad);
+      word = unsigned(position) < unsigned(plan.fprop.x.length) ? device::round_tf32(word) : 0;
     }
     sync();
     JAX_OPS_UNROLL

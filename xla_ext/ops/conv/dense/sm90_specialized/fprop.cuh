@@ -15,7 +15,7 @@ struct FpropKernel {
   using Word = std::conditional_t<kBytes == 2, bf16, float>;
   using Sums = float[kTiles][N / 2];
 
-  FpropPlan plan;
+  Plan plan;
   const char* packed;
 
   struct Item {
@@ -124,8 +124,8 @@ struct FpropKernel {
   template <typename T>
   JAX_OPS_DEVICE void multiply_stage(Sums& sums, const char* x, const int (&rows)[kTiles],
                                      const int* offsets, const char* weights, int terms) const {
-    multiply_steps<T, N, false>(
-        sums, (terms + 1) >> 1, weights, N, [&](int step) { return offsets[step]; },
+    multiply_steps<T, N>(
+        sums, (terms + 1) >> 1, weights, [&](int step) { return offsets[step]; },
         [&](bool is_last, int offset, uint32_t (&words)[kTiles][4]) {
           JAX_OPS_UNROLL
           for (int i = 0; i < kTiles; ++i) {
@@ -197,6 +197,7 @@ struct FpropKernel {
             results.fetch_biases(item.instance, item.group, item.first_column, true));
       tile = item.tile;
       const int first_window = item.first_window + ring.warp * 16 * kTiles;
+      results.prefetch(item.instance, first_window);
       // Rows past the last window repeat it.
       int rows[kTiles];
       JAX_OPS_UNROLL
@@ -225,7 +226,9 @@ struct FpropKernel {
 
   JAX_OPS_DEVICE void operator()() const {
     Ring ring(plan);
-    ring.divide<kOwn.is_wide(), false>([&] { load(ring); }, [&] { multiply(ring); });
+    // Left to itself, nvcc makes the widest tile's a real call, which takes 45% longer.
+    ring.divide<kOwn.is_wide()>([&] { load(ring); },
+                                [&]() __attribute__((always_inline)) { multiply(ring); });
   }
 };
 

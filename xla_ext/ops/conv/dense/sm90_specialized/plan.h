@@ -1,5 +1,5 @@
-// Hopper's warp-specialized kernels: producer warps fill a ring of stages while consumer warpgroups
-// empty it. They number the windows straight through the batch, so a tile may span several rows.
+// Hopper's warp-specialized fprop: producer warps fill a ring of stages while consumer warpgroups
+// empty it. It numbers the windows straight through the batch, so a tile may span several rows.
 #pragma once
 
 #include "ops/conv/dense/common/plan.h"
@@ -20,10 +20,16 @@ inline constexpr TileShape kTileShapes[] = {{16, 2}, {32, 1}, {32, 2},  {48, 2},
                                             {64, 2}, {96, 2}, {128, 1}, {128, 2}};
 inline constexpr int kMaxDepth = 8;
 
+// How many multiprocessors such clusters can fill. They come in groups, which clusters of over two
+// blocks do not divide. The groups differ between cards of a model, so the shares are one H100's.
+inline int clustered(Gpu gpu, int cluster) {
+  return most(gpu.multiprocessors * (cluster <= 2 ? 132 : cluster == 3 ? 117 : 120) / 132, cluster);
+}
+
 // A producer has this many elements on their way through its registers.
 inline constexpr int kGathered = 32;
 
-// How a stage holds a signal, whichever its order in memory. A *slot* is a position, and a *strip*
+// How a stage holds x, whichever its order in memory. A *slot* is a position, and a *strip*
 // is one vector of channels for each slot. Slots are sorted by their phase in the stride, and a
 // *line* is a slot of each phase, so adjacent windows begin in adjacent vectors. In each row of the
 // batch, `halo` lines follow that of the last window.
@@ -46,20 +52,6 @@ struct SlotPlan {
     const auto [line, phase] = phases.divide(distance);
     return strip * strip_bytes + phase * phase_bytes + line * line_bytes;
   }
-};
-
-// What the two kernels share. A *term* is a strip of x at one tap, and a tile of the weights is
-// `taps` taps of x's strips. The consumers come first in a block, and the producers after them.
-struct BasePlan {
-  device::Grid grid;
-  int shape, consumers, depth, mbarriers_offset;
-  int taps, all_taps, dilation, pad, windows, outs;
-  Type type;
-  bool copies, gathers;  // whether any load is asynchronous, and any goes through registers
-  SlotPlan x;
-  SmallDivider cluster, column_tiles, tap_tiles, groups;
-
-  int rows() const { return consumers * kTileShapes[shape].tiles * kTileRows; }
 };
 
 // A warp's sums leave through shared memory in chunks of so many columns.
@@ -94,6 +86,9 @@ struct StorePlan {
   bool channels_last;
   bool has_even_lines;  // each window has one result for each out, at its own position
   Epilogue epilogue;
+  // A chunk of the residual is staged where the sums will be, and one of the factors further on.
+  Sources sources;
+  int factors_offset;
 
   // Where the tensor cores have a column.
   JAX_OPS_INLINE int place_of(int column) const {
@@ -102,13 +97,21 @@ struct StorePlan {
   }
 };
 
-// An item is one tile of the result, and clusters take items in turn. If a cluster has several
-// blocks, it takes one item, and each block `split_stages` of its stages.
+// A *term* is a strip of x at one tap, and a tile of the weights is `taps` taps of x's strips. The
+// consumers come first in a block, and the producers after them. An item is one tile of the result,
+// and clusters take items in turn. If a cluster has several blocks, it takes one item, and each
+// block `split_stages` of its stages.
 //
 // Shared memory holds the ring's x, the weights, each warp's way out, the offset of each term, and
 // the mbarriers. In the end the sums of a cluster's other blocks take the weights' place. They keep
 // out of x's, where racecheck can take a copy that has been awaited for one still under way.
-struct FpropPlan : BasePlan {
+struct Plan {
+  device::Grid grid;
+  int shape, consumers, depth, mbarriers_offset;
+  int taps, all_taps, dilation, pad, windows, outs;
+  Type type;
+  SlotPlan x;
+  SmallDivider cluster, column_tiles, tap_tiles, groups;
   WeightPlan weights;
   StorePlan stores;
   SmallDivider window_tiles;
@@ -116,39 +119,19 @@ struct FpropPlan : BasePlan {
   bool resident;     // a block keeps all its weights; otherwise they have a ring too
   int packed_bytes;  // the weights are first laid out in the workspace, unless 0
   int weights_offset, stores_offset, warp_bytes, table_offset, table_steps;
-};
 
-// A block sums one tile of the weights' gradient over every `blocks`-th stage of windows. The
-// blocks of a cluster add their sums up, which makes one of the `splits`.
-//
-// Shared memory holds the ring, with x and then dy in each stage, and the mbarriers. In the end the
-// sums take the ring's place, in the weights' order and with the bias's last in each column.
-struct WgradPlan : BasePlan {
-  SlotPlan dy;
-  reduce::SumPair sums;
-  SmallDivider channel_tiles, tile_taps, instances, slices;
-  int stage_windows, stages, blocks, splits, column_pitch, slice_columns;
+  int rows() const { return consumers * kTileShapes[shape].tiles * kTileRows; }
 };
 
 struct Rates;
 
-struct FpropFamily {
+struct Family {
   static constexpr std::string_view kName = "sm90_specialized";
   static constexpr Arch kArch = Arch::kSm90aOnly;
-  using Plan = sm90_specialized::FpropPlan;
+  static constexpr bool kFuses = true;
+  using Plan = sm90_specialized::Plan;
   using Rates = sm90_specialized::Rates;
-  static void candidates(const Problem&, Gpu, Emit<Plan>);
-  static Traits traits(const Plan&);
-  static Work work(const Problem&, const Plan&, const Rates&);
-  static void launch(device::Stream, const Plan&, const Arguments&);
-};
-
-struct WgradFamily {
-  static constexpr std::string_view kName = "sm90_specialized";
-  static constexpr Arch kArch = Arch::kSm90aOnly;
-  using Plan = sm90_specialized::WgradPlan;
-  using Rates = sm90_specialized::Rates;
-  static void candidates(const Problem&, Gpu, Emit<Plan>);
+  static void candidates(const Problem&, Emit<Plan>);
   static Traits traits(const Plan&);
   static Work work(const Problem&, const Plan&, const Rates&);
   static void launch(device::Stream, const Plan&, const Arguments&);

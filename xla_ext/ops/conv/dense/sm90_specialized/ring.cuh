@@ -6,39 +6,33 @@
 
 namespace jax_ops::dense::sm90_specialized {
 
-class Ring : public BasicRing<BasePlan, kMaxDepth> {
+class Ring : public BasicRing<Plan, kMaxDepth> {
  public:
-  JAX_OPS_DEVICE explicit Ring(const BasePlan& plan) : BasicRing(plan) {}
+  JAX_OPS_DEVICE explicit Ring(const Plan& plan) : BasicRing(plan) {}
 
   JAX_OPS_DEVICE int consumer_warps() const { return 4 * plan.consumers; }
   JAX_OPS_DEVICE int producer_warps() const {
     return device::thread_count() / kWarp - consumer_warps();
   }
 
-  // Runs one of the two on each warp. If they rejoin, `load` must wait for the consumers at least
-  // once, or it may take its registers back before they have had them, and leave them waiting for
-  // ever.
-  template <bool kWide, bool kRejoins, typename Load, typename Multiply>
+  // Runs one of the two on each warp.
+  template <bool kWide, typename Load, typename Multiply>
   JAX_OPS_DEVICE void divide(Load load, Multiply multiply) const {
     if (device::thread_index() <= 2 * kMaxDepth)
       mbarrier(plan, device::thread_index())
-          .prepare(kWarp * (lane < kMaxDepth ? producer_warps() * (plan.copies + plan.gathers)
-                                             : consumer_warps()));
+          .prepare(kWarp * (lane < kMaxDepth ? producer_warps() : consumer_warps()));
     device::sync_block();
     if (warp >= consumer_warps()) {
       if constexpr (kWide) device::give_registers<80>();
       load();
-      if constexpr (kWide && kRejoins) device::take_registers<128>();
     } else {
       if constexpr (kWide) device::take_registers<176>();
       multiply();
-      if constexpr (kWide && kRejoins) device::give_registers<128>();
     }
   }
 
   JAX_OPS_DEVICE void leave_full() {
-    if (plan.copies) full().arrive_after_copies();
-    if (plan.gathers) full().arrive();
+    plan.x.piece_bytes ? full().arrive_after_copies() : full().arrive();
     advance();
   }
 
@@ -65,9 +59,9 @@ JAX_OPS_DEVICE void visit_element(Type type, Visit visit) {
 // Multiplies `steps` steps by the strips at `b`. read(is last, locate(step), rows) fills `rows`
 // while the tensor cores take the few steps before. The compiler keeps products in flight only in
 // straight code, so each batch of steps ends with a wait.
-template <typename T, int N, bool kTransposed, int kTiles, typename Locate, typename Read>
+template <typename T, int N, int kTiles, typename Locate, typename Read>
 JAX_OPS_DEVICE void multiply_steps(float (&sums)[kTiles][N / 2], int steps, const char* b,
-                                   int lines, Locate locate, Read read) {
+                                   Locate locate, Read read) {
   constexpr TileShape kShape{N, kTiles};
   constexpr int kMostAtOnce = kShape.is_wide() || (kTiles == 2 && N == 32) ? 1
                               : kTiles == 1 && N != 64                     ? 3
@@ -85,7 +79,7 @@ JAX_OPS_DEVICE void multiply_steps(float (&sums)[kTiles][N / 2], int steps, cons
       JAX_OPS_UNROLL
       for (int i = 0; i < kFew; ++i)
         read(first + i == kSteps - 1 && step + kSteps == steps, offsets[first + i], rows[i]);
-      device::wgmma_async<T, N, kTransposed>(sums, rows, b, lines, step + first);
+      device::wgmma_async<T, N, false>(sums, rows, b, N, step + first);
     }
     device::wgmma_wait<0>(sums);
     step += kSteps;

@@ -35,7 +35,7 @@ class WarpStores {
  public:
   using Sums = float[kTiles][N / 2];
 
-  JAX_OPS_DEVICE WarpStores(const FpropPlan& plan, const Ring& ring)
+  JAX_OPS_DEVICE WarpStores(const Plan& plan, const Ring& ring)
       : plan_(plan),
         out_(plan.stores),
         lane_(ring.lane),
@@ -86,10 +86,23 @@ class WarpStores {
     }
   }
 
+  // Sends the warp's part of the sources to L2, a staged line for each lane.
+  JAX_OPS_DEVICE void prefetch(int instance, int first_window) const {
+    if (JAX_OPS_LIKELY(!out_.sources)) return;
+    const bool last = out_.channels_last;
+    const Place window = place_of(first_window + (last ? lane_ % kWindows : 0));
+    JAX_OPS_ROLLED
+    for (int i = last ? 0 : lane_; i < N; i += kChunkColumns) {
+      if (lands(window, columns()[i]))
+        prefetch_sources<T>(out_.sources, instance * out_.instance_stride +
+                                              (unsigned(window.offset) + columns()[i].offset));
+    }
+  }
+
   JAX_OPS_DEVICE void store(const Sums& sums, int instance, int first_window, int columns) const {
     if (out_.adjacent)
-      return store_directly(sums, static_cast<T*>(out_.y) + instance * out_.instance_stride,
-                            first_window);
+      return JAX_OPS_LIKELY(!out_.sources) ? store_directly<false>(sums, instance, first_window)
+                                           : store_directly<true>(sums, instance, first_window);
     device::sync_warp();
     windows()[lane_] = place_of(first_window + lane_);
     JAX_OPS_ROLLED
@@ -99,13 +112,14 @@ class WarpStores {
       JAX_OPS_ROLLED
       for (int first = 0; first < columns; first += kColumns) {
         device::sync_warp();
-        if (JAX_OPS_LIKELY(out_.epilogue.is_bare() || !is_last)) {
+        const int count = least(columns - first, kColumns);
+        if (JAX_OPS_LIKELY((out_.epilogue.is_bare() && !out_.sources) || !is_last)) {
           out_.channels_last ? stage<true>(sums, first) : stage<false>(sums, first);
         } else {
+          if (out_.sources) fetch_sources(instance, first, count);
           stage_finished(sums, first);
         }
         device::sync_warp();
-        const int count = least(columns - first, kColumns);
         if (out_.bytes == kVectorBytes) {
           drain<kVectorBytes>(y, first_window, first, count);
         } else {
@@ -138,7 +152,12 @@ class WarpStores {
     return unsigned(a.position + b.position) < unsigned(out_.length);
   }
 
-  JAX_OPS_DEVICE void store_directly(const Sums& sums, T* y, int first_window) const {
+  // Of the whole epilogue, this has only a residual.
+  template <bool kAdds>
+  JAX_OPS_DEVICE void store_directly(const Sums& sums, int instance, int first_window) const {
+    T* y = static_cast<T*>(out_.y) + instance * out_.instance_stride;
+    const T* residual =
+        static_cast<const T*>(out_.sources.residual) + instance * out_.instance_stride;
     constexpr int V = adjacent_outs(kBytes, N);
     const int lane = device::keep(lane_);
     Place rows[2 * kTiles];
@@ -147,35 +166,100 @@ class WarpStores {
     JAX_OPS_UNROLL
     for (int first = 0; first < N; first += 4 * V) {
       const Place column = columns()[first + lane % 4 * V];
+      Pack<T, V> added[2 * kTiles] = {};
+      JAX_OPS_UNROLL
+      for (int i = 0; i < 2 * kTiles && kAdds; ++i)
+        added[i].load_if(lands(rows[i], column),
+                         residual + (unsigned(rows[i].offset) + column.offset));
       JAX_OPS_UNROLL
       for (int i = 0; i < 2 * kTiles; ++i) {
         float values[V];
         JAX_OPS_UNROLL
-        for (int v = 0; v < V; ++v)
+        for (int v = 0; v < V; ++v) {
           values[v] = sums[i / 2][first / 2 + v / 2 * 4 + i % 2 * 2 + v % 2];
+          if (kAdds) values[v] += added[i][v];
+        }
         Pack<T, V>::of(values).store_if(lands(rows[i], column),
                                         y + (unsigned(rows[i].offset) + column.offset));
       }
     }
   }
 
-  // Stages 16 windows by 16 columns. A staged line runs the same way as y's: it is a window with
-  // channels last, or else a column.
-  template <bool kLast>
-  JAX_OPS_DEVICE void stage_square(const float* square, unsigned lane, int tile, int column) const {
+  // A square is 16 windows by 16 columns, and a staged line runs the same way as y's: it is a
+  // window with channels last, or else a column. In 16 bits this calls matrices(the lane's row),
+  // and otherwise pair(i, its first element, the distance to its second).
+  template <bool kLast, typename Matrices, typename Pair>
+  JAX_OPS_DEVICE void visit_square(char* chunk, unsigned lane, int tile, int column,
+                                   Matrices matrices, Pair pair) const {
     constexpr int kPitch = staged_pitch(kBytes, kLast), kWindow = kLast ? kPitch : kBytes,
                   kColumn = kLast ? kBytes : kPitch;
-    char* to = staged() +
+    char* at = chunk +
                (kBytes == 4 ? lane / 4 * kWindow + lane % 4 * 2 * kColumn
                             : lane % 8 * kPitch + (lane & 8) * kWindow + lane / 16 * 8 * kColumn) +
                tile * 16 * kWindow + column * kColumn;
-    if constexpr (kBytes == 2) device::stmatrix_rounded<T, !kLast>(to, square);
+    if constexpr (kBytes == 2) matrices(at);
     JAX_OPS_UNROLL
-    for (int i = 0; i < 4 && kBytes == 4; ++i) {
-      float* own = reinterpret_cast<float*>(to + i % 2 * 8 * kWindow + i / 2 * 8 * kColumn);
-      if constexpr (kLast) Pack<float, 2>::of(square + 2 * i).store_shared(own);
-      if constexpr (!kLast) own[0] = square[2 * i], own[kPitch / 4] = square[2 * i + 1];
+    for (int i = 0; i < 4 && kBytes == 4; ++i)
+      pair(2 * i, reinterpret_cast<float*>(at + i % 2 * 8 * kWindow + i / 2 * 8 * kColumn),
+           kColumn / 4);
+  }
+
+  template <bool kLast>
+  JAX_OPS_DEVICE void stage_square(const float* square, unsigned lane, int tile, int column) const {
+    visit_square<kLast>(
+        staged(), lane, tile, column,
+        [&](auto* row) { device::stmatrix_rounded<T, !kLast>(row, square); },
+        [&](int i, float* to, int distance) {
+          if constexpr (kLast) Pack<float, 2>::of(square + i).store_shared(to);
+          if constexpr (!kLast) to[0] = square[i], to[distance] = square[i + 1];
+        });
+  }
+
+  template <bool kLast>
+  JAX_OPS_DEVICE void read_squares(SourceValues<Pack<T, 8>>& values, int tile, int column) const {
+    const auto read = [&](int offset, auto& words) {
+      visit_square<kLast>(
+          staged() + offset, device::keep(lane_), tile, column,
+          [&](auto* row) {
+            if constexpr (sizeof(words) == kVectorBytes) device::ldmatrix<!kLast>(row, words);
+          },
+          [&](int i, const float* from, int distance) {
+            if constexpr (kBytes == 4)
+              words[i] = device::as_bits(from[0]), words[i + 1] = device::as_bits(from[distance]);
+          });
+    };
+    if (out_.sources.factors) read(out_.factors_offset, values.factors.words);
+    if (out_.sources.residual) read(0, values.residual.words);
+  }
+
+  // Stages `count` columns of the sources as the sums will be.
+  JAX_OPS_DEVICE void fetch_sources(int instance, int first, int count) const {
+    const bool last = out_.channels_last;
+    const Place *along = last ? columns() + first : windows(),
+                *across = last ? windows() : columns() + first;
+    const int lanes = 1 << out_.lane_bits, each = out_.bytes / kBytes;
+    const auto copy = [&](const void* array, int64_t offset, char* to) {
+      const T* from = static_cast<const T*>(array) + offset;
+      if (array)
+        out_.bytes == 4 ? device::cp_async<4>(to, from, true)
+                        : device::cp_async<kVectorBytes>(to, from, true);
+    };
+    JAX_OPS_ROLLED
+    for (int element = (lane_ & (lanes - 1)) * each; element < (last ? count : kWindows);
+         element += lanes * each) {
+      const Place mine = along[element];
+      JAX_OPS_ROLLED
+      for (int line = lane_ >> out_.lane_bits; line < (last ? kWindows : count);
+           line += kWarp >> out_.lane_bits) {
+        if (!lands(mine, across[line])) continue;
+        const int64_t offset =
+            instance * out_.instance_stride + (unsigned(mine.offset) + across[line].offset);
+        char* to = staged() + line * out_.pitch + element * kBytes;
+        copy(out_.sources.residual, offset, to),
+            copy(out_.sources.factors, offset, to + out_.factors_offset);
+      }
     }
+    device::cp_async_commit(), device::cp_async_wait(0), device::sync_warp();
   }
 
   template <bool kLast>
@@ -201,12 +285,15 @@ class WarpStores {
         JAX_OPS_UNROLL
         for (int j = 0; j < 8; ++j) square[j] = sums[i.value % kTiles][i.value / kTiles * 8 + j];
       });
+      const int tile = own % kTiles, column = own / kTiles * 16;
+      SourceValues<Pack<T, 8>> loaded;
+      out_.channels_last ? read_squares<true>(loaded, tile, column)
+                         : read_squares<false>(loaded, tile, column);
       const auto stage_it = [&](void*, const float* values) {
-        const int lane = device::keep(lane_), tile = own % kTiles, column = own / kTiles * 16;
-        out_.channels_last ? stage_square<true>(values, lane, tile, column)
-                           : stage_square<false>(values, lane, tile, column);
+        out_.channels_last ? stage_square<true>(values, device::keep(lane_), tile, column)
+                           : stage_square<false>(values, device::keep(lane_), tile, column);
       };
-      finish<8>(out_.epilogue, square, stage_it, out_.y);
+      finish<8>(out_.epilogue, out_.sources, loaded, square, stage_it, out_.y);
     }
   }
 
@@ -275,7 +362,7 @@ class WarpStores {
     }
   }
 
-  const FpropPlan& plan_;
+  const Plan& plan_;
   const StorePlan& out_;
   const int lane_;
   char* const memory_;

@@ -10,8 +10,8 @@ struct WeightTile {
   int instance, group, first_column, channel, tap;
 
   template <int kBytes>
-  static JAX_OPS_DEVICE WeightTile of(const FpropPlan& plan, int instance, int group,
-                                      int first_column, int stage) {
+  static JAX_OPS_DEVICE WeightTile of(const Plan& plan, int instance, int group, int first_column,
+                                      int stage) {
     const auto [channel_tile, tap_tile] = plan.tap_tiles.divide(stage);
     return {instance, group, first_column,
             channel_tile * plan.x.strips.divisor() * (kVectorBytes / kBytes),
@@ -27,7 +27,7 @@ struct WeightVector {
 
   // `tile_of` takes the number of the stage that vector `index` is in.
   template <int kBytes, typename TileOf>
-  static JAX_OPS_DEVICE WeightVector of(const FpropPlan& plan, int index, TileOf tile_of) {
+  static JAX_OPS_DEVICE WeightVector of(const Plan& plan, int index, TileOf tile_of) {
     const WeightPlan& weights = plan.weights;
     const auto [quads_before, term] = weights.terms.divide(index >> 2);
     const auto [stage, quad] = weights.quads.divide(quads_before);
@@ -74,7 +74,7 @@ JAX_OPS_DEVICE void write_weights(void* to, uint32_t (&values)[kVectorBytes / kB
 
 // The consumers do this for a block's `stages`, while they wait for the first of x.
 template <int kBytes, typename TileOf>
-JAX_OPS_DEVICE void gather_weights(const FpropPlan& plan, int stages, TileOf tile_of) {
+JAX_OPS_DEVICE void gather_weights(const Plan& plan, int stages, TileOf tile_of) {
   const int threads = plan.consumers * kWarpgroupThreads,
             count = 4 * stages * plan.weights.quads.divisor() * plan.weights.terms.divisor();
   int first = 0;
@@ -105,7 +105,7 @@ template <int kBytes>
 struct PackWeights {
   static constexpr int kThreads = 256, kMinBlocks = 4, kVector = kVectorBytes / kBytes;
 
-  FpropPlan plan;
+  Plan plan;
   SmallDivider stages;
   int count;
   char* packed;

@@ -1,4 +1,4 @@
-#include "ops/conv/dense/sm90_specialized/sizing.h"
+#include "ops/conv/dense/sm90_specialized/plan.h"
 #include "ops/conv/rates.h"
 
 namespace jax_ops::dense::sm90_specialized {
@@ -25,13 +25,13 @@ struct Load {
   }
 };
 
-int producers_of(const BasePlan& plan) {
+int producers_of(const Plan& plan) {
   return plan.grid.threads / kWarpgroupThreads - plan.consumers;
 }
 
 // A stage's load, and the wait for the first stage.
-std::pair<Load, double> loading(const Rates::Producer& k, const BasePlan& plan,
-                                const SlotPlan& slots, double windows, double crossings) {
+std::pair<Load, double> loading(const Rates::Producer& k, const Plan& plan, const SlotPlan& slots,
+                                double windows, double crossings) {
   const auto& way = slots.piece_bytes == kVectorBytes ? k.vectors
                     : slots.piece_bytes               ? k.words
                     : slots.channels_last             ? k.halves
@@ -42,14 +42,17 @@ std::pair<Load, double> loading(const Rates::Producer& k, const BasePlan& plan,
                warps = 4 * producers_of(plan);
   const double issue = tasks * way.task + strips * way.strip, waits = !slots.piece_bytes;
   const int run = slots.channels_last ? least(slots.strips.divisor() * kVectorBytes, 128) : 128;
+  // With fewer taps than phases, a channel's positions are read with gaps between them.
+  const double gaps =
+      !slots.channels_last * (least(1.0 * slots.stride / slots.phases.divisor(), 8.0) - 1);
   return {{.issue = issue,
            .shared = strips * way.shared,
-           .traffic = strips * 16 * (k.traffic + k.narrow_traffic / run),
+           .traffic = strips * 16 * (k.traffic + k.narrow_traffic / run + k.gap * gaps),
            .producer = (issue * k.instruction + tasks * waits * k.wait) / warps},
           std::ceil(tasks / warps) * (issue / tasks * k.first_instruction + waits * k.first_wait)};
 }
 
-Load multiplying(const Rates::Consumer& k, const BasePlan& plan, int steps) {
+Load multiplying(const Rates::Consumer& k, const Plan& plan, int steps) {
   const TileShape shape = kTileShapes[plan.shape];
   const double tiles = steps * shape.tiles, batches = steps / 6 + (steps % 6 + 2) / 3;
   return {.issue = plan.consumers * (k.issue + tiles * k.tile_issue) +
@@ -66,8 +69,7 @@ double elements_of(const SlotPlan& slots) {
 
 }  // namespace
 
-Work FpropFamily::work(const Problem&, const Plan& plan, const Rates& rates) {
-  const auto& k = rates.fprop;
+Work Family::work(const Problem& problem, const Plan& plan, const Rates& k) {
   const TileShape shape = kTileShapes[plan.shape];
   const StorePlan& out = plan.stores;
   const ColumnKind* kinds = plan.weights.kinds;
@@ -94,19 +96,21 @@ Work FpropFamily::work(const Problem&, const Plan& plan, const Rates& rates) {
   const double columns = all_columns / plan.column_tiles.divisor(), bytes = rows * columns * size;
   const double stores = columns * shape.tiles * 16 * size / out.bytes / kWarp,
                is_staged = !out.adjacent;
-  const double issue = k.item + shape.columns * shape.tiles * k.sum +
-                       is_staged * std::ceil(columns / kChunkColumns) * k.chunk +
-                       stores * (out.out_stride == 1 || out.adjacent ? k.store : k.strided_store);
+  const int sources = problem.fprop.sources.count();
+  const double issue =
+      k.item + shape.columns * shape.tiles * k.sum +
+      is_staged * std::ceil(columns / kChunkColumns) * (k.chunk + k.source_chunk * sources) +
+      stores * (out.out_stride == 1 || out.adjacent ? k.store : k.strided_store);
   const int first = !out.channels_last,
             short_runs = (out.bytes < kVectorBytes) + first * (shape.tiles == 1);
   const Load end{
       .issue = consumers * issue + producers_of(plan) * k.producer_item,
       .shared = is_staged * 4 * consumers * stores * k.staged_store + bytes * k.stored_shared,
-      .traffic =
-          bytes * (k.stored_traffic * (1 + first * (shorter > 0)) + short_runs * k.short_run),
+      .traffic = bytes * (k.stored_traffic * (1 + first * (shorter > 0)) +
+                          short_runs * k.short_run + sources * k.source_byte),
       .consumer = issue * k.store_instruction};
 
-  const double blocks = ceil_div(plan.grid.blocks, kNominalMultiprocessors),
+  const double blocks = ceil_div(plan.grid.blocks, problem.gpu.multiprocessors),
                vectors = plan.split_stages * plan.weights.bytes / kVectorBytes;
   const double weights =
       plan.packed_bytes
@@ -123,54 +127,14 @@ Work FpropFamily::work(const Problem&, const Plan& plan, const Rates& rates) {
                   : 0;
   const double matrices = plan.items / (plan.window_tiles.divisor() * plan.column_tiles.divisor());
   const double memory = matrices * (elements_of(plan.x) + k.written * plan.windows * all_columns) *
-                        size * k.byte / kNominalMultiprocessors;
-  const double all = cluster > 1 ? ceil_div(plan.grid.blocks, kClustered)
-                                 : ceil_div(plan.items, kNominalMultiprocessors);
+                        size * k.byte / problem.gpu.multiprocessors;
+  const double all = cluster > 1
+                         ? ceil_div(plan.grid.blocks, clustered(problem.gpu, device::kMaxCluster))
+                         : ceil_div(plan.items, problem.gpu.multiprocessors);
   const double serial = k.launch + weights + blocks * consumers * k.start +
                         (products.consumer + end.consumer) * k.last_stage + sharing;
   return (stage * plan.split_stages + end)
       .after(serial, all, ceil_div(plan.items, plan.clusters), memory);
-}
-
-Work WgradFamily::work(const Problem&, const Plan& plan, const Rates& rates) {
-  const auto& k = rates.wgrad;
-  const TileShape shape = kTileShapes[plan.shape];
-  const int consumers = plan.consumers, cluster = plan.grid.cluster,
-            warps = plan.grid.threads / kWarp;
-  const int steps = ceil_div(least(plan.stage_windows, plan.windows), 16);
-  const auto [x, first_x] =
-      loading(k.producer, plan, plan.x, 16 * steps, 16.0 * steps / plan.x.count.divisor());
-  const auto [dy, first_dy] = loading(k.producer, plan, plan.dy, 16 * steps, 0);
-  const Load products = multiplying(k.consumer, plan, steps);
-  const Load stage =
-      x + dy + products +
-      Load{.issue = consumers * steps * k.step,
-           .shared = (plan.dy.piece_bytes > 0) * steps * shape.columns / 16 * k.dy_shared,
-           .consumer = steps * ceil_div(shape.columns, 64 * consumers) * k.dbias +
-                       (plan.depth == 2) * k.starving};
-
-  const int64_t blocks =
-      ceil_div(plan.grid.blocks, cluster > 2 ? kClustered : kNominalMultiprocessors);
-  const int room = least((kHopperSharedBytes + 1024) / (plan.grid.shared_bytes + 1024),
-                         4 * shape.resident() / warps);
-  const double waves = ceil_div(blocks, room), own = ceil_div(plan.stages, plan.blocks),
-               shares = cluster > 1;
-  const int lines = ceil_div(8 * plan.x.strips.divisor() * plan.taps, kWarp);
-  const double rounds = plan.slice_columns / 8 * ceil_div(lines, warps * cluster),
-               stores = lines * ceil_div(least(shape.columns, plan.outs), 8);
-  const double ends = k.wave + first_x * k.first_x + first_dy * k.first_dy +
-                      products.consumer * k.last_stage + shape.columns * shape.tiles * k.sum +
-                      rounds * (k.round + shares * cluster * k.cluster_round) + shares * k.cluster;
-  const double matrices = plan.instances.divisor() * plan.groups.divisor(),
-               sums = matrices * plan.outs * plan.x.channels * plan.all_taps;
-  const double memory = matrices * (elements_of(plan.x) + elements_of(plan.dy)) * 2 * k.byte /
-                        kNominalMultiprocessors;
-  const double serial = k.launch + waves * ends +
-                        blocks * stores *
-                            (k.store + shares * k.cluster_store +
-                             (plan.taps < plan.all_taps) * k.scattered_store / cluster) +
-                        (plan.splits > 1) * (k.finish + plan.splits * sums * k.finish_sum);
-  return stage.after(serial, blocks * own, waves * own, memory);
 }
 
 }  // namespace jax_ops::dense::sm90_specialized

@@ -12,7 +12,7 @@ void launch_variant(device::Stream stream, const Plan& plan, int index,
   visit_narrow_float(arguments.conv.type, [&]<typename T>(T) {
     if constexpr (sizeof(T) == 2 || !kOnly16Bit)
       visit_index<kCount>(index, [&]<typename Index>(Index) {
-        arguments.split_k(stream, plan.parts, [&](const Arrays& arrays) {
+        arguments.split_k(stream, plan.parts, [&](const FusedArrays& arrays) {
           device::launch(stream, plan.grid, Kernel<T, Index::value>{arguments.conv, plan, arrays});
         });
       });

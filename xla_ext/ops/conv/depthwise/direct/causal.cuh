@@ -75,14 +75,14 @@ struct CausalThread : ChannelBlock<T, kCausalWidth> {
       const uint32_t odd = lags & kOnes, two = lags >> 1 & kOnes;
       const uint32_t bits = device::keep(int((odd | two) + 2 * two + 4 * (odd & two)));
       JAX_OPS_UNROLL
-      for (int i = 0; i < kSpan * K; ++i) {
+      for (int i = kSpan * K - 1; i >= 0; --i) {
         const int nibble = i / K, lag = i % K;
         if (lag == 0 || bits & 1u << (i - 1)) visit(lag, nibble / 2 + nibble % 2 * 4);
       }
     } else {
       JAX_OPS_UNROLL
-      for (int lag = 0; lag < K; ++lag) {
-        if (lag > 0 && lag >= width) break;
+      for (int lag = K - 1; lag >= 0; --lag) {
+        if (lag > 0 && lag >= width) continue;
         JAX_OPS_UNROLL
         for (int u = 0; u < kSpan; ++u) visit(lag, u);
       }

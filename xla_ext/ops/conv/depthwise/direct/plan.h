@@ -1,5 +1,5 @@
 // Channels first, in rows of whole vectors. A block has one channel, and a thread loads its own
-// window, mostly from the caches: a causal one, one near its outputs, or one whose taps are spaced
+// window, mostly from the caches: a causal one, or one whose taps are spaced
 // by whole vectors.
 #pragma once
 
@@ -7,24 +7,20 @@
 
 namespace jax_ops::depthwise::direct {
 
-enum class Window { kCausal, kNear, kSpaced };
+enum class Window { kCausal, kSpaced };
 
 inline constexpr int kCausalThreads = 256, kCausalWidth = 4;
 inline constexpr int kCausalSlots = 2;  // of a thread, forward
 inline constexpr int kBlockThreads = 128, kSpacedWidth = 7;
-// How far taps may lie from their output. The first that fits is taken.
-inline constexpr int kNearReaches[] = {4, 8};
 
 // A channel's rows are laid end to end as slots: those of y forward, and those of x backward. A
-// causal slot is kSpan positions, and each warp takes `run` of them. Any other is a vector, and
+// causal slot is kSpan positions, and each warp takes `run` of them. A spaced one is a vector, and
 // each block takes `run`.
 struct Plan : BlockPlan {
   int slots, run;
   SmallDivider slots_per_row;
   Places places;
-  bool prefetches;
   Window window;
-  int shape;  // of a near window
 };
 
 struct Rates;
@@ -34,7 +30,7 @@ struct Family {
   static constexpr Arch kArch = Arch::kPortable;
   using Plan = direct::Plan;
   using Rates = direct::Rates;
-  static void candidates(const Problem&, Gpu, Emit<Plan>);
+  static void candidates(const Problem&, Emit<Plan>);
   static Traits traits(const Plan&);
   static Work work(const Problem&, const Plan&, const Rates&);
   static void launch(device::Stream, const Plan&, const Arguments&);

@@ -11,16 +11,16 @@ namespace jax_ops::depthwise::general {
 //
 // From tile to tile a block keeps its parameter gradients in its own part of the workspace, so any
 // width and multiplier fit.
-template <typename T>
+template <typename T, bool kFused>
 struct BackwardKernel {
-  static constexpr int kThreads = kBlockThreads, kMinBlocks = sizeof(T) == 8 ? 1 : 2;
+  static constexpr int kThreads = kBlockThreads, kMinBlocks = sizeof(T) == 8 || kFused ? 1 : 2;
   static constexpr int N = kPositions, kBatch = N + 2;
   using Acc = Accumulator<T>;
-  using Thread = GeneralThread<T>;
+  using Thread = GeneralThread<T, kFused>;
 
   Convolution conv;
   Plan plan;
-  Arrays arrays;
+  ArraysOf<kFused> arrays;
 
   struct Tile {
     int64_t row, start, out_channel;
@@ -42,21 +42,40 @@ struct BackwardKernel {
   }
 
   JAX_OPS_DEVICE void stage(const Thread& me, const Tile& tile, int64_t first_output) const {
-    const auto dy = signal_of(arrays.dy.of<T>(me.instance), conv, tile.row, tile.out_channel,
-                              conv.out_channels, conv.out_length);
+    auto dy = line_of(arrays.dy.template of<T>(me.instance), conv, tile.row, tile.out_channel,
+                      conv.out_channels, conv.out_length);
+    bool recomputes = !arrays.epilogue.is_bare();
+    if constexpr (kFused) {
+      dy = me.template line_in<const T>(arrays.part_of(tile.out_channel), tile.row,
+                                        tile.out_channel);
+      recomputes |= arrays.gate.data != nullptr;
+    }
     JAX_OPS_ROLLED
     for (int index = me.local_position; index < plan.staged_length; index += kBatch * me.spacing) {
       const int64_t output = first_output + index;
       Pack<T, 1> loaded[kBatch];
-      me.gather(dy, output, me.spacing,
-                least(conv.out_length, most<int64_t>(first_output + plan.staged_length, 0)),
-                loaded);
+      const int64_t end =
+          least(conv.out_length, most<int64_t>(first_output + plan.staged_length, 0));
+      me.gather(dy, output, me.spacing, end, loaded);
       Acc values[kBatch];
       JAX_OPS_UNROLL
       for (int i = 0; i < kBatch; ++i) values[i] = loaded[i][0];
-      if (!arrays.epilogue.is_bare()) {
+      // Tiles overlap, and then write the same values.
+      const auto write = [&](const Signal& to, const Acc(&own)[kBatch]) {
+        if (to.data) me.scatter(me.line_in(to, tile.row, tile.out_channel), output, end, own);
+      };
+      if constexpr (kFused) write(arrays.dresidual, values);
+      if (recomputes) {
         Acc sums[kBatch];
         me.convolve(tile.row, me.channel, tile.out_channel, output, sums);
+        if constexpr (kFused) {
+          Acc dgate[kBatch];
+          const auto gate = me.template gather<kBatch>(arrays.gate, tile.row, tile.out_channel,
+                                                       output, me.spacing);
+          if (arrays.gate.data)
+            pull_back_gate<kBatch>(arrays.epilogue, sums, gate, values, dgate),
+                write(arrays.dgate, dgate);
+        }
         pull_back<kBatch>(arrays.epilogue, sums, values);
       }
       JAX_OPS_UNROLL
@@ -161,6 +180,7 @@ struct BackwardKernel {
 
   JAX_OPS_DEVICE void operator()() const {
     const Thread me(conv, plan, arrays);
+    PrologueOf<T, kFused> prologue(conv, arrays, me.instance, me.channel);
     const int64_t multiplier = plan.multiplier.divisor();
     JAX_OPS_ROLLED
     for (int64_t item = me.part; item < plan.items; item += plan.parts) {
@@ -183,13 +203,31 @@ struct BackwardKernel {
         }
       }
       const auto result = [&](void* data, int64_t length) {
-        return signal_of(static_cast<T*>(data), conv, me.instance * conv.batch + row, me.channel,
-                         conv.channels, length);
+        return line_of(static_cast<T*>(data), conv, me.instance * conv.batch + row, me.channel,
+                       conv.channels, length);
       };
-      if (live && arrays.dx) me.scatter(result(arrays.dx, conv.length), position, conv.length, dx);
-      if (live && arrays.dstate)
+      if (!live) continue;
+      if (arrays.dstate)
         me.scatter(result(arrays.dstate, conv.pad), position + conv.pad, conv.pad, dx);
+      if constexpr (kFused) {
+        const auto own = [&](const Signal& signal) {
+          return me.template gather<N>(signal, row, me.channel, position, me.spacing);
+        };
+        const auto residual = own(arrays.residual);
+        prologue.template pull_back<N>(
+            own(arrays.input), own(arrays.input_gate), dx, [&](const Acc(&dgate)[N]) {
+              me.scatter(arrays.dinput_gate, row, me.channel, position, dgate);
+            });
+        JAX_OPS_UNROLL
+        for (int i = 0; i < N; ++i) dx[i] += residual[i];
+        me.scatter(arrays.dinput, row, me.channel, position, dx);
+      } else if (arrays.dx) {
+        me.scatter(result(arrays.dx, conv.length), position, conv.length, dx);
+      }
     }
+    if constexpr (kFused)
+      prologue.store_totals(me.part, me.local_position, me.spacing,
+                            conv.channels_last ? 1 << plan.channel_bits : 1);
   }
 };
 

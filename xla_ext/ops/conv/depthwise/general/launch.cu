@@ -10,7 +10,7 @@ namespace {
 
 void launch_dense(device::Stream stream, int64_t max_parts, const Arguments& arguments) {
   using Dense = dense::general::Family;
-  const auto& [conv, pass, arrays, next_state, workspace] = arguments;
+  const auto& [conv, pass, arrays, next_state, workspace, is_fused] = arguments;
   dense::Fprop p = dense::fprop_of(conv, conv.channels);
   p.x.data = const_cast<void*>(arrays.x.data), p.x.instance_stride = arrays.x.instance_stride;
   p.y.data = const_cast<void*>(arrays.dy.data), p.y.instance_stride = arrays.dy.instance_stride;
@@ -29,13 +29,16 @@ void launch_dense(device::Stream stream, int64_t max_parts, const Arguments& arg
 void Family::launch(device::Stream stream, const Plan& plan, const Arguments& arguments) {
   if (plan.kernel == Plan::kLongStride) return launch_dense(stream, plan.parts, arguments);
   const Convolution& conv = arguments.conv;
-  const auto run = [&](const Arrays& arrays) {
+  const auto run = [&](const FusedArrays& arrays) {
     if (plan.kernel == Plan::kMirrored)
       return device::launch(stream, plan.grid, MirroredKernel<double>{conv, plan, arrays});
     visit_float(conv.type, [&]<typename T>(T) {
-      if (arguments.pass == Pass::kFprop)
-        return device::launch(stream, plan.grid, FpropKernel<T>{conv, plan, arrays});
-      device::launch(stream, plan.grid, BackwardKernel<T>{conv, plan, arrays});
+      visit_flag(arguments.is_fused, [&]<typename Fused>(Fused) {
+        constexpr bool kFused = Fused::value && sizeof(T) < 8;
+        if (arguments.pass == Pass::kFprop)
+          return device::launch(stream, plan.grid, FpropKernel<T, kFused>{conv, plan, arrays});
+        device::launch(stream, plan.grid, BackwardKernel<T, kFused>{conv, plan, arrays});
+      });
     });
   };
   arguments.split_k(stream, plan.parts, run, true);

@@ -20,8 +20,8 @@ struct MirroredKernel {
   // totals[kSummedTaps] is the bias's.
   JAX_OPS_DEVICE void add_tile(const Thread& me, int64_t row, int64_t position,
                                Acc (&totals)[kSummedTaps + 1]) const {
-    const auto dy = signal_of(arrays.dy.of<T>(me.instance), conv, row, me.channel, conv.channels,
-                              conv.out_length);
+    const auto dy = line_of(arrays.dy.of<T>(me.instance), conv, row, me.channel, conv.channels,
+                            conv.out_length);
     Pack<T, 1> inputs[N] = {}, cotangents[N];
     if (arrays.sums.of[0].data) me.gather_inputs(row, me.channel, position, me.spacing, inputs);
     me.gather(dy, position, me.spacing, conv.out_length, cotangents);
@@ -50,8 +50,8 @@ struct MirroredKernel {
       }
     }
     if (!arrays.dx) return;
-    me.scatter(signal_of(static_cast<T*>(arrays.dx), conv, me.instance * conv.batch + row,
-                         me.channel, conv.channels, conv.length),
+    me.scatter(line_of(static_cast<T*>(arrays.dx), conv, me.instance * conv.batch + row, me.channel,
+                       conv.channels, conv.length),
                position, conv.length, dx);
   }
 

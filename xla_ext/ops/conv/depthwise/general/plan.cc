@@ -5,7 +5,7 @@ namespace jax_ops::depthwise::general {
 namespace {
 
 constexpr int64_t kGeneralBlocks = 4096;
-constexpr int64_t kMirroredBlocks = 4 * kNominalMultiprocessors;
+constexpr int64_t kMirroredBlocks = 4;  // of a multiprocessor
 constexpr int64_t kStagedBytes = 36864;
 
 // Returns how many there are, before and behind the inner tiles.
@@ -61,7 +61,8 @@ std::optional<Plan> plan_of(const Problem& conv, Plan::Kernel kernel) {
   int values = 0;
   if (conv.is_backward()) {
     const int64_t wanted =
-        ceil_div(stages ? kGeneralBlocks : kMirroredBlocks, conv.instances * channel_tiles);
+        ceil_div(stages ? kGeneralBlocks : kMirroredBlocks * conv.gpu.multiprocessors,
+                 conv.instances * channel_tiles);
     plan.parts = clamped(plan.items, 1, least(wanted, conv.max_parts));
     values = (kSummedTaps + 1) * kBlockThreads;
   }
@@ -88,9 +89,9 @@ bool can_mirror(const Problem& conv) {
 
 }  // namespace
 
-void Family::candidates(const Problem& conv, Gpu, Emit<Plan> emit) {
+void Family::candidates(const Problem& conv, Emit<Plan> emit) {
   if (conv.pass == Pass::kStep) return;
-  if (conv.is_backward() && conv.is_bare && conv.length > 0 &&
+  if (conv.is_backward() && conv.is_bare && !conv.is_fused() && conv.length > 0 &&
       least(conv.stride, conv.width) > kMaxTiledStride)
     return emit({.kernel = Plan::kLongStride, .parts = conv.max_parts});
   for (const Plan::Kernel kernel : {Plan::kMirrored, Plan::kPlain}) {

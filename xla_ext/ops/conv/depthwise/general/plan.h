@@ -1,4 +1,5 @@
-// What no other family takes, such as float64. Every loop is sized at run time.
+// What no other family takes, such as float64. Every loop is sized at run time. It takes every
+// fusion, so that an exported program runs on any GPU.
 #pragma once
 
 #include "ops/conv/depthwise/problem.h"
@@ -36,9 +37,10 @@ struct Plan {
 struct Family {
   static constexpr std::string_view kName = "general";
   static constexpr Arch kArch = Arch::kPortable;
+  static constexpr bool kFuses = true;
   using Plan = general::Plan;
   using Rates = NoRates;
-  static void candidates(const Problem&, Gpu, Emit<Plan>);
+  static void candidates(const Problem&, Emit<Plan>);
   static Traits traits(const Plan&);
   static Work work(const Problem&, const Plan&, const Rates&);
   static void launch(device::Stream, const Plan&, const Arguments&);

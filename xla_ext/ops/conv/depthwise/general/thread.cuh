@@ -1,7 +1,7 @@
 // What the general forward and backward kernels share: any shape, with every loop at run time.
 #pragma once
 
-#include "device/pack.cuh"
+#include "ops/conv/depthwise/common/prologue.cuh"
 #include "ops/conv/depthwise/general/plan.h"
 #include "ops/conv/epilogue.cuh"
 
@@ -9,7 +9,7 @@ namespace jax_ops::depthwise::general {
 
 // One channel of one batch row.
 template <typename T>
-struct Signal {
+struct Line {
   T* data;
   int64_t step;
 
@@ -17,23 +17,24 @@ struct Signal {
 };
 
 template <typename T>
-JAX_OPS_DEVICE Signal<T> signal_of(T* array, const Convolution& conv, int64_t row, int64_t channel,
-                                   int64_t channels, int64_t length) {
+JAX_OPS_DEVICE Line<T> line_of(T* array, const Convolution& conv, int64_t row, int64_t channel,
+                               int64_t channels, int64_t length) {
   if (conv.channels_last) return {array + row * length * channels + channel, channels};
   return {array + (row * channels + channel) * length, 1};
 }
 
 // A thread has one channel, and kPositions positions that lie `spacing` apart.
-template <typename T>
+template <typename T, bool kFused = false>
 struct GeneralThread {
   using Acc = Accumulator<T>;
 
   const Convolution& conv;
-  const Arrays& arrays;
+  const ArraysOf<kFused>& arrays;
   int instance, part, local_channel, local_position, spacing;
   int64_t first_channel, channel;
 
-  JAX_OPS_DEVICE GeneralThread(const Convolution& conv, const Plan& plan, const Arrays& arrays)
+  JAX_OPS_DEVICE GeneralThread(const Convolution& conv, const Plan& plan,
+                               const ArraysOf<kFused>& arrays)
       : conv(conv), arrays(arrays), spacing(1 << plan.position_bits) {
     // Neighbouring blocks take neighbouring memory.
     const SmallDivider& fast = conv.channels_last ? plan.channel_tiles : plan.blocks_per_tile;
@@ -64,17 +65,17 @@ struct GeneralThread {
     if (output < 0 || output >= conv.out_length) return false;
     const int64_t index = row * conv.out_length + output;
     const int count = arrays.taps.type == Type::kU8
-                          ? load_value(arrays.taps.of<uint8_t>(instance) + index)
-                          : load_value(arrays.taps.of<int32_t>(instance) + index);
+                          ? load_value(arrays.taps.template of<uint8_t>(instance) + index)
+                          : load_value(arrays.taps.template of<int32_t>(instance) + index);
     return conv.width - tap <= count;
   }
 
-  // N elements of a signal, from `position` on; zero outside [0, length).
+  // N elements of a line, from `position` on; zero outside [0, length).
   template <int N>
-  static JAX_OPS_DEVICE void gather(const Signal<const T>& signal, int64_t position, int64_t gap,
+  static JAX_OPS_DEVICE void gather(const Line<const T>& line, int64_t position, int64_t gap,
                                     int64_t length, Pack<T, 1> (&packs)[N]) {
-    const T* from = device::keep(signal.at(position));
-    const int64_t step = gap * signal.step * int{sizeof(T)};
+    const T* from = device::keep(line.at(position));
+    const int64_t step = gap * line.step * int{sizeof(T)};
     if (position >= 0 && position + (N - 1) * gap < length) {
       JAX_OPS_UNROLL
       for (int i = 0; i < N; ++i, from = device::advanced(from, step))
@@ -88,16 +89,41 @@ struct GeneralThread {
     }
   }
 
-  // The same of x, with the state in place of the padding.
+  template <typename U = T>
+  JAX_OPS_DEVICE Line<U> line_in(const Signal& signal, int64_t row, int64_t own_channel) const {
+    return {signal.at<T>(instance, row, own_channel, 0), signal.position_stride};
+  }
+
+  // The same of a neighbour. One that was left out has no length.
+  template <int N>
+  JAX_OPS_DEVICE Packs<T, 1, N> gather(const Signal& signal, int64_t row, int64_t own_channel,
+                                       int64_t position, int64_t gap) const {
+    Packs<T, 1, N> packs;
+    gather(line_in<const T>(signal, row, own_channel), position, gap, signal.length, packs.of);
+    return packs;
+  }
+
+  // The same of x or u, with the state in place of the padding.
   template <int N>
   JAX_OPS_DEVICE void gather_inputs(int64_t row, int64_t in_channel, int64_t position, int64_t gap,
                                     Pack<T, 1> (&packs)[N]) const {
-    const auto signal = [&](const Operand& array, int64_t length) {
-      return signal_of(array.of<T>(instance), conv, row, in_channel, conv.channels, length);
+    const auto line = [&](const Operand& array, int64_t length) {
+      return line_of(array.of<T>(instance), conv, row, in_channel, conv.channels, length);
     };
-    gather(signal(arrays.x, conv.length), position, gap, conv.length, packs);
+    if constexpr (kFused) {
+      const auto u =
+          Prologue<T, 1>(conv, arrays, instance, in_channel)
+              .template apply<N>(
+                  gather<N>(arrays.input, row, in_channel, position, gap),
+                  gather<N>(arrays.input_gate, row, in_channel, position, gap),
+                  [&](int i) { return uint64_t(position + i * gap) < uint64_t(conv.length); });
+      JAX_OPS_UNROLL
+      for (int i = 0; i < N; ++i) packs[i] = Pack<T, 1>::repeat(u.bits(i));
+    } else {
+      gather(line(arrays.x, conv.length), position, gap, conv.length, packs);
+    }
     if (JAX_OPS_LIKELY(!arrays.state.data || position >= 0)) return;
-    const auto state = signal(arrays.state, conv.pad);
+    const auto state = line(arrays.state, conv.pad);
     JAX_OPS_UNROLL
     for (int i = 0; i < N; ++i, position += gap) {
       if (-conv.pad <= position && position < 0)
@@ -111,7 +137,7 @@ struct GeneralThread {
                                Acc (&sums)[N]) const {
     const Acc offset = bias(out_channel);
     JAX_OPS_UNROLL
-    for (int i = 0; i < N; ++i) sums[i] = 0;
+    for (int i = 0; i < N; ++i) sums[i] = offset;
     int64_t position = output * conv.stride - conv.pad;
     JAX_OPS_ROLLED
     for (int tap = 0; tap < conv.width; ++tap, position += conv.dilation) {
@@ -126,27 +152,31 @@ struct GeneralThread {
       JAX_OPS_UNROLL
       for (int i = 0; i < N; ++i) sums[i] += w * inputs[i][0];
     }
-    JAX_OPS_UNROLL
-    for (int i = 0; i < N; ++i) sums[i] += offset;
   }
 
   // Calls visit(i, whether it exists, its address) for the thread's N positions.
   template <int N, typename Visit>
-  JAX_OPS_DEVICE void each(const Signal<T>& signal, int64_t position, int64_t length,
+  JAX_OPS_DEVICE void each(const Line<T>& line, int64_t position, int64_t length,
                            Visit visit) const {
-    T* at = signal.at(position);
+    T* at = line.at(position);
     JAX_OPS_UNROLL
     for (int i = 0; i < N; ++i, position += spacing) {
       visit(i, uint64_t(position) < uint64_t(length), at);
-      at = device::advanced(at, spacing * signal.step * int{sizeof(T)});
+      at = device::advanced(at, spacing * line.step * int{sizeof(T)});
     }
   }
 
   template <int N>
-  JAX_OPS_DEVICE void scatter(const Signal<T>& signal, int64_t position, int64_t length,
+  JAX_OPS_DEVICE void scatter(const Line<T>& line, int64_t position, int64_t length,
                               const Acc (&values)[N]) const {
-    each<N>(signal, position, length,
+    each<N>(line, position, length,
             [&](int i, bool exists, T* to) { Pack<T, 1>::of(values + i).store_if(exists, to); });
+  }
+
+  template <int N>
+  JAX_OPS_DEVICE void scatter(const Signal& signal, int64_t row, int64_t own_channel,
+                              int64_t position, const Acc (&values)[N]) const {
+    scatter(line_in(signal, row, own_channel), position, signal.length, values);
   }
 };
 

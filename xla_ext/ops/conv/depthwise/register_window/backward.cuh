@@ -56,29 +56,10 @@ struct BackwardKernel {
         walker.convolve(masked, counts, sums);
         pull_back<U * V>(arrays.epilogue, sums, cotangents);
       }
-      if (step < item.steps) {
-        JAX_OPS_UNROLL
-        for (int i = 0; i < U * V; ++i) totals.bias[i % V] += cotangents[i];
-        if (wants_weights) {
-          walker.each_tap(masked, counts, [&](int r, int v, int i, int j) {
-            totals.weights[r][v] += cotangents[i] * walker.window[j];
-          });
-        }
-      }
+      if (step < item.steps) totals.add(walker, masked, counts, cotangents);
       if (wants_inputs) {
-        JAX_OPS_UNROLL
-        for (int i = H * V; i < (H + U) * V; ++i)
-          scattered[i] = arrays.x.data ? 0 : walker.bias[i % V];
-        walker.each_tap(masked && arrays.taps.data, counts, [&](int r, int v, int i, int j) {
-          scattered[j] += cotangents[i] * walker.weights[r][v];
-        });
+        walker.scatter(item, step, masked, counts, cotangents, scattered);
         dx.template store<U>(step - H, scattered);
-        if (!JAX_OPS_LIKELY(!arrays.dstate || !item.first_run || step >= H)) {
-          walker
-              .path(walker.result(arrays.dstate, conv.pad), conv.pad, item,
-                    item.position + conv.pad, -H, 0)
-              .template store<U>(step - H, scattered);
-        }
         walker.shift(scattered);
       }
       walker.shift(walker.window);

@@ -78,7 +78,7 @@ std::optional<Plan> plan_walk(const Problem& conv, std::span<const TileShape> sh
   const int64_t phases = conv.has_state ? conv.dilation : least(conv.dilation, extent);
 
   const int64_t walkers = conv.instances * conv.batch * phases * tiles * lanes;
-  const int64_t resident = kNominalMultiprocessors * shape->min_blocks * kBlockThreads;
+  const int64_t resident = conv.gpu.multiprocessors * shape->min_blocks * kBlockThreads;
   const int64_t widths = conv.is_backward() && !keeps_abreast(*shape) ? kBackwardRunWidths
                          : shape->history > 16                        ? kWideForwardRunWidths
                                                                       : kForwardRunWidths;
@@ -118,9 +118,28 @@ bool can_mirror(const Problem& conv) {
          conv.out_length <= conv.pad + conv.length && conv.dilation <= conv.length;
 }
 
+std::span<const FusedShape> fused_shapes(const Problem& conv) {
+  if (conv.is_backward()) return kFusedBackwardShapes;
+  return kFusedFpropShapes;
+}
+
+void list_fused(const Problem& conv, Emit<Plan> emit) {
+  const Fusion& fusion = conv.fusion;
+  if (!conv.channels_last || fusion.widest > kMaxInt / conv.dilation / conv.element_bytes) return;
+  const int index = fusion.has_prologue() || fusion.has_gate;
+  const TileShape& shape = fused_shapes(conv)[index];
+  auto plan = plan_walk(conv, {&shape, 1}, conv.is_backward());
+  if (!plan || fusion.alignment % shape.channels) return;
+  plan->shape = index;
+  plan->grid.shared_bytes =
+      most<int>(plan->grid.shared_bytes, 2 * shape.channels * kBlockThreads * sizeof(float));
+  emit(*plan);
+}
+
 }  // namespace
 
-void Family::candidates(const Problem& conv, Gpu, Emit<Plan> emit) {
+void Family::candidates(const Problem& conv, Emit<Plan> emit) {
+  if (conv.is_fused()) return list_fused(conv, emit);
   auto plan = conv.is_backward() ? plan_walk(conv, kBackwardShapes, true)
                                  : plan_walk(conv, kFpropShapes, false);
   if (plan) emit(*plan);
@@ -133,7 +152,8 @@ Traits Family::traits(const Plan& plan) {
 }
 
 Work Family::work(const Problem& conv, const Plan& plan, const Rates& k) {
-  const TileShape& shape = plan.is_mirrored     ? kMirroredShapes[plan.shape]
+  const TileShape& shape = conv.is_fused()      ? fused_shapes(conv)[plan.shape]
+                           : plan.is_mirrored   ? kMirroredShapes[plan.shape]
                            : conv.is_backward() ? kBackwardShapes[plan.shape]
                                                 : kFpropShapes[plan.shape];
   const double slots =

@@ -32,6 +32,16 @@ inline constexpr TileShape kMirroredShapes[] = {{1, 3, 4, 4, 4, 16},
                                                 {10, 16, 2, 8, 2},
                                                 {18, 32, 1, 16, 2}};
 
+// A lean one has no prologue and no gate, and so has registers for more steps.
+struct FusedShape : TileShape {
+  bool is_lean;
+};
+
+inline constexpr FusedShape kFusedFpropShapes[] = {{{1, 3, 4, 8, 3}, true},
+                                                   {{1, 3, 4, 4, 3}, false}};
+inline constexpr FusedShape kFusedBackwardShapes[] = {{{1, 3, 2, 8, 3}, true},
+                                                      {{1, 3, 4, 4, 2}, false}};
+
 // An item is `run` steps of one dilation phase of one batch row. Each row of a block takes its own.
 struct Plan : BlockPlan {
   int shape;
@@ -59,9 +69,10 @@ struct Rates;
 struct Family {
   static constexpr std::string_view kName = "register_window";
   static constexpr Arch kArch = Arch::kPortable;
+  static constexpr bool kFuses = true;
   using Plan = register_window::Plan;
   using Rates = register_window::Rates;
-  static void candidates(const Problem&, Gpu, Emit<Plan>);
+  static void candidates(const Problem&, Emit<Plan>);
   static Traits traits(const Plan&);
   static Work work(const Problem&, const Plan&, const Rates&);
   static void launch(device::Stream, const Plan&, const Arguments&);
@@ -69,5 +80,6 @@ struct Family {
 
 void launch_mirrored(device::Stream, const Plan&, const Arguments&);
 void launch_backward(device::Stream, const Plan&, const Arguments&);
+void launch_fused(device::Stream, const Plan&, const Arguments&);
 
 }  // namespace jax_ops::depthwise::register_window

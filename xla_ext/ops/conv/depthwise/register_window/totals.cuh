@@ -9,6 +9,17 @@ template <int H, int V>
 struct Totals {
   float weights[H + 1][V], bias[V];
 
+  template <typename Thread, int N>
+  JAX_OPS_DEVICE void add(const Thread& walker, bool masked, const typename Thread::Counts& counts,
+                          const float (&cotangents)[N]) {
+    JAX_OPS_UNROLL
+    for (int i = 0; i < N; ++i) bias[i % V] += cotangents[i];
+    if (!walker.arrays.sums.of[0].data) return;
+    walker.each_tap(masked, counts, [&](int r, int v, int i, int j) {
+      weights[r][v] += cotangents[i] * walker.window[j];
+    });
+  }
+
   // Adds up the rows of the block. Each warp leaves its totals in the order of the results.
   template <typename Thread>
   JAX_OPS_DEVICE void store(const Thread& walker, bool reversed = false) {

@@ -66,6 +66,7 @@ template <typename T, int kMinWidth, int H, int V, int U>
 class Walker : public Block {
  public:
   using Counts = Pack<uint8_t, U>;
+  static constexpr bool kOldestFirst = kMinWidth <= kSameBitsWidth;
 
   struct Item {
     int row;       // in the batch
@@ -202,8 +203,12 @@ class Walker : public Block {
   JAX_OPS_DEVICE void each_tap(bool masked, const Counts& counts, Visit visit) const {
     const auto run = [&]<bool kMasked>(std::bool_constant<kMasked>) {
       JAX_OPS_UNROLL
-      for (int r = 0; r <= H; ++r) {
-        if (r >= kMinWidth && r >= width) break;
+      for (int turn = 0; turn <= H; ++turn) {
+        const int r = kOldestFirst ? H - turn : turn;
+        if (r >= kMinWidth && r >= width) {
+          if (kOldestFirst) continue;
+          break;
+        }
         JAX_OPS_UNROLL
         for (int i = 0; i < U * V; ++i) {
           if (!kMasked || r < counts[i / V]) visit(r, i % V, i, i + (H - r) * V);
@@ -218,6 +223,19 @@ class Walker : public Block {
     for (int i = 0; i < U * V; ++i) sums[i] = bias[i % V];
     each_tap(masked, counts,
              [&](int r, int v, int i, int j) { sums[i] += weights[r][v] * window[j]; });
+  }
+
+  // Adds U steps of cotangents to a window of input gradients, whose first U are then complete.
+  // Those of the state are stored here.
+  JAX_OPS_DEVICE void scatter(const Item& item, int step, bool masked, const Counts& counts,
+                              const float (&cotangents)[U * V], float (&sums)[(H + U) * V]) const {
+    JAX_OPS_UNROLL
+    for (int i = H * V; i < (H + U) * V; ++i) sums[i] = arrays.x.data ? 0 : bias[i % V];
+    each_tap(masked && arrays.taps.data, counts,
+             [&](int r, int v, int i, int j) { sums[j] += cotangents[i] * weights[r][v]; });
+    if (JAX_OPS_LIKELY(!arrays.dstate || !item.first_run || step >= H)) return;
+    path(result(arrays.dstate, conv.pad), conv.pad, item, item.position + conv.pad, -H, 0)
+        .template store<U>(step - H, sums);
   }
 };
 

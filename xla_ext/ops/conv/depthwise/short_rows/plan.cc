@@ -51,7 +51,7 @@ std::optional<Plan> plan_of(const Problem& conv) {
 
 }  // namespace
 
-void Family::candidates(const Problem& conv, Gpu, Emit<Plan> emit) {
+void Family::candidates(const Problem& conv, Emit<Plan> emit) {
   if (const auto plan = plan_of(conv)) emit(*plan);
 }
 

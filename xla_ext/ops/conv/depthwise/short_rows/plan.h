@@ -25,7 +25,7 @@ struct Family {
   static constexpr Arch kArch = Arch::kPortable;
   using Plan = short_rows::Plan;
   using Rates = short_rows::Rates;
-  static void candidates(const Problem&, Gpu, Emit<Plan>);
+  static void candidates(const Problem&, Emit<Plan>);
   static Traits traits(const Plan&);
   static Work work(const Problem&, const Plan&, const Rates&);
   static void launch(device::Stream, const Plan&, const Arguments&);

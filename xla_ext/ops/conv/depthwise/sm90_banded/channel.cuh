@@ -23,7 +23,7 @@ struct BandedChannel {
   };
 
   const Convolution& conv;
-  const Plan& plan;
+  const TilePlan& plan;
   const Arrays& arrays;
   Block block;
   int line, lane;

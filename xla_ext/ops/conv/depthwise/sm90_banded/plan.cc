@@ -24,11 +24,22 @@ int64_t count_parts(int64_t items, int64_t columns, int64_t resident, int64_t ma
   return best;
 }
 
-std::optional<Plan> plan_of(const Problem& conv) {
+// The padding arrives as zeros, and must stay so.
+bool can_fuse(const Problem& conv) {
+  const Fusion& fusion = conv.fusion;
+  if (fusion.has_gate || fusion.has_residual || fusion.has_split || fusion.widest > kLongestLine)
+    return false;
+  const bool keeps_zero = fusion.input_activation != Activation::kSigmoid || fusion.has_input_gate;
+  return keeps_zero && fusion.input_activation != Activation::kSnake &&
+         (!conv.channels_last || fusion.alignment == 8);
+}
+
+std::optional<TilePlan> plan_of(const Problem& conv) {
   if (conv.pass == Pass::kStep || conv.element_bytes != 2 || conv.stride != 1 ||
       conv.channels != conv.out_channels)
     return {};
   if (!conv.is_regular() || conv.batch == 0 || conv.length == 0) return {};
+  if (is_causal(conv) && conv.width <= kSameBitsWidth) return {};
   // Sums of float16 numbers cannot reach every weight of another type.
   if (conv.type == Type::kF16 && conv.weight_type != conv.type) return {};
   const int64_t longest = most(conv.length, conv.out_length);
@@ -43,8 +54,9 @@ std::optional<Plan> plan_of(const Problem& conv) {
       std::ranges::lower_bound(kBandSteps, ceil_div(lead - low + conv.reach(), kBandChunk) + 1);
   const int64_t tiles = ceil_div(conv.is_backward() ? longest : conv.out_length, kBandPositions);
   if (steps == std::end(kBandSteps) || conv.batch > kMostItems / tiles) return {};
+  if (conv.is_fused() && (steps >= kBandSteps + kFusedShapes || !can_fuse(conv))) return {};
 
-  Plan plan{};
+  TilePlan plan{};
   plan.shape = steps - kBandSteps, plan.terms = conv.weight_type == conv.type ? 1 : kBandTerms;
   plan.source_length = conv.is_backward() ? conv.out_length : conv.length;
   plan.length = conv.is_backward() ? conv.length : conv.out_length;
@@ -54,12 +66,13 @@ std::optional<Plan> plan_of(const Problem& conv) {
   const int64_t channel_tiles = ceil_div(conv.channels, kBandChannels),
                 columns = conv.instances * channel_tiles;
   const BandLayout layout{*steps, conv.is_backward()};
-  const int shared_bytes = layout.bands_offset() + plan.terms * layout.table();
+  const int shared_bytes = layout.bands_offset() + plan.terms * layout.table() +
+                           conv.is_fused() * (1 + conv.is_backward()) * kKeptBytes;
   constexpr int kHalfSharedBytes = 113 * 1024;
   const int blocks = conv.is_backward() || shared_bytes > kHalfSharedBytes ? 1 : 2;
   plan.items = conv.batch * tiles, plan.position_tiles = SmallDivider(tiles);
   plan.deal(conv, channel_tiles,
-            count_parts(plan.items, columns, blocks * kNominalMultiprocessors,
+            count_parts(plan.items, columns, blocks * conv.gpu.multiprocessors,
                         conv.is_backward() ? conv.max_parts : plan.items));
   plan.grid.threads = kBandThreads, plan.grid.shared_bytes = shared_bytes;
   return plan;
@@ -67,17 +80,25 @@ std::optional<Plan> plan_of(const Problem& conv) {
 
 }  // namespace
 
-void Family::candidates(const Problem& conv, Gpu, Emit<Plan> emit) {
-  if (const auto plan = plan_of(conv)) emit(*plan);
+void Family::candidates(const Problem& conv, Emit<Plan> emit) {
+  if (const auto plan = plan_of(conv))
+    emit(*plan);
+  else if (const auto other = plan_long(conv))
+    emit(*other);
 }
 
-Traits Family::traits(const Plan& plan) { return {"", {{{"tile", plan.shape}}}}; }
+Traits Family::traits(const Plan& plan) {
+  const auto* own = std::get_if<TilePlan>(&plan);
+  return own ? Traits{"", {{{"tile", own->shape}}}} : Traits{"long"};
+}
 
-Work Family::work(const Problem& conv, const Plan& plan, const Rates& k) {
+Work Family::work(const Problem& conv, const Plan& either, const Rates& k) {
+  if (const auto* other = std::get_if<LongPlan>(&either)) return work_of(conv, *other, k);
+  const TilePlan& plan = std::get<TilePlan>(either);
   const double slots = 1.0 * ceil_div(plan.items, plan.parts) * kBandChannels * kBandPositions;
   const int steps = kBandSteps[plan.shape];
-  return work_of(conv, conv.channels_last ? k.last : k.first, plan, slots, steps,
-                 steps * (plan.terms - 1));
+  return depthwise::work_of(conv, conv.channels_last ? k.last : k.first, plan, slots, steps,
+                            steps * (plan.terms - 1));
 }
 
 }  // namespace jax_ops::depthwise::sm90_banded

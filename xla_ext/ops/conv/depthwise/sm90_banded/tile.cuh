@@ -15,17 +15,24 @@ JAX_OPS_DEVICE int channel_of_line(int line) { return line % 8 / 2 * 8 + line / 
 struct BandedTile {
   int row, position;
 
-  JAX_OPS_DEVICE BandedTile(const Plan& plan, int item) {
+  JAX_OPS_DEVICE BandedTile(const TilePlan& plan, int item) {
     const auto [own_row, tile] = plan.position_tiles.divide(item);
     row = own_row, position = tile * kBandPositions;
   }
 };
 
+// The block's instance of a signal, which may be a slice of an array with more `channels`.
+template <typename T>
+struct BandedArray {
+  T* data;
+  int channels, length;
+};
+
 // A thread has kOwn vectors of a tile, and perhaps one more of the windows that reach past it.
-template <bool kLast>
+template <typename T, bool kLast>
 struct TileCopier {
   static constexpr int kOwn = 2;
-  using Vector = Pack<uint16_t, 8>;
+  using Vector = Pack<T, 8>;
 
   const Convolution& conv;
   int first_channel, warp, lane;
@@ -38,27 +45,36 @@ struct TileCopier {
     return kLast ? warp + 16 * i : i < kOwn ? lane : kWarp + lane % 16;
   }
 
-  // Calls visit(i, its offset, whether it exists) for a tile from position `first` of a row on.
+  // Calls visit(i, its address, whether it exists) for a tile from position `first` of a row on.
   template <int kCount, typename Visit>
-  JAX_OPS_DEVICE void each(int row, int first, int length, int vectors, Visit visit) const {
-    const int channels = conv.channels;
+  JAX_OPS_DEVICE void each(BandedArray<T> array, int row, int first, int vectors,
+                           Visit visit) const {
+    const int channels = array.channels, length = array.length;
     const int64_t origin = kLast ? (int64_t{row} * length + first) * channels + first_channel
                                  : (int64_t{row} * channels + first_channel) * length + first;
     JAX_OPS_UNROLL
     for (int i = 0; i < kCount; ++i) {
       const int channel = kLast ? lane % 4 * 8 : channel_of_line(line(i)),
                 position = 8 * vector(i) + (kLast ? lane / 4 : 0);
-      visit(i, origin + (kLast ? position * channels + channel : channel * length + position),
-            (i < kOwn || vector(i) < vectors) & (first_channel + channel < channels) &
+      visit(i,
+            array.data +
+                (origin + (kLast ? position * channels + channel : channel * length + position)),
+            (i < kOwn || vector(i) < vectors) & (first_channel + channel < int(conv.channels)) &
                 (unsigned(first + position) < unsigned(length)));
     }
   }
 
   template <int kCount>
-  JAX_OPS_DEVICE void load(Vector (&to)[kCount], const uint16_t* array, int row, int first,
-                           int length, int vectors) const {
-    each<kCount>(row, first, length, vectors, [&](int i, int64_t offset, bool exists) {
-      to[i] = {}, to[i].load_if(exists, array + offset);
+  JAX_OPS_DEVICE void load(Vector (&to)[kCount], BandedArray<T> array, int row, int first,
+                           int vectors = 0) const {
+    each<kCount>(array, row, first, vectors, [&](int i, const T* from, bool exists) {
+      to[i] = {}, to[i].load_if(exists, from);
+    });
+  }
+
+  JAX_OPS_DEVICE void prefetch(BandedArray<T> array, BandedTile tile) const {
+    each<kOwn>(array, tile.row, tile.position, 0, [&](int, const T* from, bool exists) {
+      if (exists) device::prefetch(from);
     });
   }
 
@@ -74,18 +90,19 @@ struct TileCopier {
     }
   }
 
-  JAX_OPS_DEVICE void store(const char* lines, int pitch, uint16_t* array, BandedTile tile,
-                            int length) const {
-    Vector vectors[kOwn];
+  JAX_OPS_DEVICE void unstage(const char* lines, int pitch, Vector (&vectors)[kOwn]) const {
     JAX_OPS_UNROLL
     for (int i = 0; i < kOwn; ++i) {
       const char* from = lines + line(i) * pitch + BandLayout::place(vector(i));
       kLast ? device::ldmatrix<true>(from, vectors[i].words)
             : device::read_shared<kVectorBytes>(from, vectors[i].words);
     }
-    each<kOwn>(tile.row, tile.position, length, 0, [&](int i, int64_t offset, bool exists) {
-      vectors[i].store_if(exists, array + offset);
-    });
+  }
+
+  JAX_OPS_DEVICE void store(const Vector (&vectors)[kOwn], BandedArray<T> array,
+                            BandedTile tile) const {
+    each<kOwn>(array, tile.row, tile.position, 0,
+               [&](int i, T* to, bool exists) { vectors[i].store_if(exists, to); });
   }
 };
 

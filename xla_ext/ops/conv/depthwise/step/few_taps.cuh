@@ -1,6 +1,7 @@
 #pragma once
 
 #include "ops/conv/depthwise/step/plan.h"
+#include "ops/conv/depthwise/step/row.cuh"
 #include "ops/conv/epilogue.cuh"
 
 namespace jax_ops::depthwise::step {
@@ -34,14 +35,15 @@ struct Parameters {
 
 // A step of decoding with K adjacent taps, all in whole vectors. A thread has kSpan channels of one
 // batch row, and the warps of a block take the same channels of different rows.
-template <typename T, int K>
+// Only if it is kIndirect does it wait for a `Row` before it can read a state.
+template <typename T, int K, bool kIndirect>
 struct FewTapsKernel {
   static constexpr int kThreads = kBlockThreads, kMinBlocks = 4, kKept = K - 1, V = kSpan;
   using Piece = Pack<T, V>;
 
   Convolution conv;
   SmallDivider channel_tiles, row_tiles;
-  T* next_state;
+  States states;
   Arrays arrays;
 
   JAX_OPS_DEVICE void operator()() const {
@@ -56,20 +58,27 @@ struct FewTapsKernel {
               step = conv.channels_last ? channels : V;
 
     Piece pieces[K] = {};
-    JAX_OPS_UNROLL
-    for (int i = 0; i < kKept; ++i)
-      pieces[i].load_if(
-          live, arrays.state.of<T>(instance) + row * (channels * kKept) + (start + i * step));
+    const Row own = kIndirect ? Row::at(states, instance, row, row < conv.batch)
+                              : Row{row, row < conv.batch, true};
+    const auto load_state = [&] {
+      const T* from = arrays.state.of<T>(instance) + own.slot * (channels * kKept) + start;
+      JAX_OPS_UNROLL
+      for (int i = 0; i < kKept; ++i) pieces[i].load_if(live && own.has_history(), from + i * step);
+    };
+    if (!kIndirect) load_state();
     pieces[kKept].load_if(live, arrays.x.of<T>(instance) + row * channels + channel);
     const Parameters<V * K> fetched_weights(arrays.weight, instance, channel * K, live);
     const Operand& bias = arrays.epilogue.bias;
     const Parameters<V> fetched_bias(bias, instance, channel, live && bias.data);
+    if (kIndirect) load_state();
 
     const int64_t rows_before = instance * conv.batch + row;
-    T* next = next_state + rows_before * (channels * kKept);
+    T* next = static_cast<T*>(states.next_state) +
+              (instance * states.slots + own.slot) * (channels * kKept);
     if (conv.channels_last) {
       JAX_OPS_UNROLL
-      for (int i = 0; i < kKept; ++i) pieces[i + 1].store_if(live, next + (start + i * step));
+      for (int i = 0; i < kKept; ++i)
+        pieces[i + 1].store_if(live && own.has_slot, next + (start + i * step));
     } else {
       Piece turned[K] = {}, moved[kKept] = {};
       turned[kKept] = pieces[kKept];
@@ -81,15 +90,16 @@ struct FewTapsKernel {
         moved[i / V].set_bits(i % V, turned[i % kKept + 1].bits(i / kKept));
       JAX_OPS_UNROLL
       for (int i = 0; i < kKept; ++i) pieces[i] = turned[i];
-      store_in_order(moved, next + first * kKept,
-                     row < conv.batch ? (channels - first) * kKept : 0);
+      store_in_order(moved, next + first * kKept, own.has_slot ? (channels - first) * kKept : 0);
     }
 
     float weights[V * K], sums[V];
     fetched_weights.unpack(arrays.weight.type, weights);
     fetched_bias.unpack(bias.type, sums);
     JAX_OPS_UNROLL
-    for (int i = 0; i < V * K; ++i) sums[i / K] += weights[i] * pieces[i % K][i / K];
+    for (int i = 0; i < V * K; ++i) {
+      if (own.continues || i % K == kKept) sums[i / K] += weights[i] * pieces[i % K][i / K];
+    }
     finish<V>(arrays.epilogue, sums, pack_at<T, V>(rows_before * channels + channel, live),
               arrays.y);
   }

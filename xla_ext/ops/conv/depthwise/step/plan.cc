@@ -2,9 +2,9 @@
 
 namespace jax_ops::depthwise::step {
 
-void Family::candidates(const Problem& conv, Gpu, Emit<Plan> emit) {
+void Family::candidates(const Problem& conv, Emit<Plan> emit) {
   if (conv.pass != Pass::kStep) return;
-  emit({conv.type != Type::kF64 && conv.dilation == 1 && 2 <= conv.width &&
+  emit({!conv.is_fused() && conv.type != Type::kF64 && conv.dilation == 1 && 2 <= conv.width &&
         conv.width <= kFewTaps && conv.channels % kSpan == 0});
 }
 

@@ -14,9 +14,10 @@ struct Plan {
 struct Family {
   static constexpr std::string_view kName = "step";
   static constexpr Arch kArch = Arch::kPortable;
+  static constexpr bool kFuses = true;
   using Plan = step::Plan;
   using Rates = NoRates;
-  static void candidates(const Problem&, Gpu, Emit<Plan>);
+  static void candidates(const Problem&, Emit<Plan>);
   static Traits traits(const Plan&);
   static Work work(const Problem&, const Plan&, const Rates&);
   static void launch(device::Stream, const Plan&, const Arguments&);

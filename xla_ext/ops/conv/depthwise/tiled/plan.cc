@@ -13,10 +13,10 @@ constexpr int64_t kPlainBytes = 36864, kSummingBytes = 73728;
 constexpr int64_t kMostRuns = 4, kMostRunsOfDxAlone = 2;
 // With channels last, the width of a tile.
 constexpr int64_t kLineBytes = 64;
-// Tiles shrink until there are this many blocks.
-constexpr int64_t kBusyBlocks = 4 * kNominalMultiprocessors;
+// Tiles shrink until each multiprocessor has this many blocks.
+constexpr int64_t kBusyBlocks = 4;
 // Each block is a part of the sums, so past this many they take several tiles.
-constexpr int64_t kSummingBlocks = 12 * kNominalMultiprocessors, kFusedBlocks = kSummingBlocks / 2;
+constexpr int64_t kSummingBlocks = 12, kFusedBlocks = kSummingBlocks / 2;
 // A block makes up to this many outputs of a channel, to repay the reading of its weights.
 constexpr int64_t kBlockOutputs = 768;
 
@@ -69,7 +69,8 @@ class Planner {
          runs -= runs > threads_ ? threads_ : kWarp) {
       shape_tile(runs, widest);
       if (used_ > budget_) continue;
-      if (runs <= threads_ || columns() * conv_.batch * tiles_per_row() >= kBusyBlocks)
+      if (runs <= threads_ ||
+          columns() * conv_.batch * tiles_per_row() >= kBusyBlocks * conv_.gpu.multiprocessors)
         return finish();
     }
     return {};
@@ -149,13 +150,14 @@ class Planner {
   std::optional<Plan> finish() {
     if (conv_.batch > kMaxCount / tiles_per_row()) return {};
     plan_.tiles = conv_.batch * tiles_per_row();
-    const int64_t blocks = plan_.fused          ? kFusedBlocks
-                           : conv_.makes_sums() ? kSummingBlocks
-                                                : INT32_MAX;
+    const int64_t all = conv_.gpu.multiprocessors, blocks = plan_.fused ? kFusedBlocks * all
+                                                            : conv_.makes_sums()
+                                                                ? kSummingBlocks * all
+                                                                : INT32_MAX;
     // Beside its products, an output costs about as much as 16 more.
     const int64_t repaying =
         ceil_div(kBlockOutputs * conv_.width / (conv_.width + 16) + 1, plan_.outputs);
-    int64_t parts = clamped(plan_.tiles / repaying, ceil_div(kBusyBlocks, columns()),
+    int64_t parts = clamped(plan_.tiles / repaying, ceil_div(kBusyBlocks * all, columns()),
                             ceil_div(blocks, columns()));
     if (conv_.makes_sums()) parts = least(parts, conv_.max_parts);
     plan_.deal(conv_, ceil_div(conv_.channels, plan_.channels),
@@ -204,7 +206,7 @@ std::optional<Plan> plan_of(const Problem& conv) {
 
 }  // namespace
 
-void Family::candidates(const Problem& conv, Gpu, Emit<Plan> emit) {
+void Family::candidates(const Problem& conv, Emit<Plan> emit) {
   if (const auto plan = plan_of(conv)) emit(*plan);
 }
 

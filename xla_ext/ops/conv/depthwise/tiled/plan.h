@@ -65,7 +65,7 @@ struct Family {
   static constexpr Arch kArch = Arch::kPortable;
   using Plan = tiled::Plan;
   using Rates = tiled::Rates;
-  static void candidates(const Problem&, Gpu, Emit<Plan>);
+  static void candidates(const Problem&, Emit<Plan>);
   static Traits traits(const Plan&);
   static Work work(const Problem&, const Plan&, const Rates&);
   static void launch(device::Stream, const Plan&, const Arguments&);

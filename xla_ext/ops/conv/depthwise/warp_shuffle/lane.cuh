@@ -5,6 +5,7 @@
 #pragma once
 
 #include "ops/conv/depthwise/common/block.cuh"
+#include "ops/conv/depthwise/common/prologue.cuh"
 #include "ops/conv/depthwise/warp_shuffle/plan.h"
 
 namespace jax_ops::depthwise::warp_shuffle {
@@ -101,6 +102,23 @@ class ShuffleLane : public ChannelBlock<T, kWindowShapes[kShape].places()> {
 
   JAX_OPS_DEVICE Piece<kOutputs> outputs(Slot slot) const {
     return piece<kOutputs>(slot.row, slot.position >> (kStride - 1), conv.out_length);
+  }
+
+  // A piece of a neighbour, whose rows are whole slots.
+  template <int N>
+  JAX_OPS_DEVICE Pack<T, N> load(const Signal& signal, Slot slot, Piece<N> at) const {
+    Pack<T, N> pack{};
+    if (signal.data)
+      pack.load_if(at.whole(), signal.at<T>(instance, slot.row, this->channel_tile, 0) - at.first);
+    return pack;
+  }
+
+  template <int N>
+  JAX_OPS_DEVICE void store(const Signal& signal, Slot slot, Piece<N> at,
+                            const float* values) const {
+    if (signal.data)
+      Pack<T, N>::of(values).store_if(
+          owner && at.whole(), signal.at<T>(instance, slot.row, this->channel_tile, 0) - at.first);
   }
 
   // Only for a slot that begins before its row.

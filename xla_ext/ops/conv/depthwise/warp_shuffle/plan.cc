@@ -24,6 +24,7 @@ std::optional<Plan> plan_of(const Problem& conv) {
            (s.irregular || regular);
   });
   if (shape == std::end(kWindowShapes)) return {};
+  if (conv.is_fused() && (shape >= kWindowShapes + kFusedShapes || conv.length % kSpan)) return {};
 
   Plan plan{};
   plan.shape = shape - kWindowShapes;
@@ -52,13 +53,14 @@ std::optional<Plan> plan_of(const Problem& conv) {
   plan.passes_per_block = round_up(ceil_div(plan.passes, blocks), warps);
   plan.deal(conv, conv.channels, ceil_div(plan.passes, plan.passes_per_block));
   plan.slots_per_row = SmallDivider(slots_per_row), plan.grid.threads = warps * kWarp;
-  plan.grid.shared_bytes = conv.makes_sums() * warps * (shape->places() + 1) * sizeof(float);
+  const int totals = conv.is_fused() ? 2 * kWarp : shape->places() + 1;
+  plan.grid.shared_bytes = conv.makes_sums() * warps * totals * sizeof(float);
   return plan;
 }
 
 }  // namespace
 
-void Family::candidates(const Problem& conv, Gpu, Emit<Plan> emit) {
+void Family::candidates(const Problem& conv, Emit<Plan> emit) {
   if (const auto plan = plan_of(conv)) emit(*plan);
 }
 

@@ -22,6 +22,8 @@ struct WindowShape {
 inline constexpr WindowShape kWindowShapes[] = {{4, 4, 1, false}, {8, 8, 1, false},
                                                 {8, 8, 2, false}, {4, 4, 1, true},
                                                 {8, 8, 1, true},  {16, 16, 1, true}};
+// So many of them can be fused.
+inline constexpr int kFusedShapes = 4;
 
 // A channel's rows are laid end to end as slots of kSpan inputs, with `gap` slots of padding before
 // each. A warp takes 32 slots in a pass, of which `halo` at each end only lend their values.
@@ -38,14 +40,16 @@ struct Rates;
 struct Family {
   static constexpr std::string_view kName = "warp_shuffle";
   static constexpr Arch kArch = Arch::kPortable;
+  static constexpr bool kFuses = true;
   using Plan = warp_shuffle::Plan;
   using Rates = warp_shuffle::Rates;
-  static void candidates(const Problem&, Gpu, Emit<Plan>);
+  static void candidates(const Problem&, Emit<Plan>);
   static Traits traits(const Plan&);
   static Work work(const Problem&, const Plan&, const Rates&);
   static void launch(device::Stream, const Plan&, const Arguments&);
 };
 
 void launch_backward(device::Stream, const Plan&, const Arguments&);
+void launch_fused(device::Stream, const Plan&, const Arguments&);
 
 }  // namespace jax_ops::depthwise::warp_shuffle

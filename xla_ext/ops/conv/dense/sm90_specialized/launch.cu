@@ -2,12 +2,12 @@
 
 namespace jax_ops::dense::sm90_specialized {
 
-void FpropFamily::launch(device::Stream stream, const Plan& chosen, const Arguments& arguments) {
+void Family::launch(device::Stream stream, const Plan& chosen, const Arguments& arguments) {
   const Fprop& p = arguments.fprop;
   Plan plan = chosen;
   plan.x.data = p.x.data, plan.weights.source = p.weight;
   plan.stores.y = p.y.data, plan.stores.preactivation = p.preactivation;
-  plan.stores.epilogue = p.epilogue;
+  plan.stores.epilogue = p.epilogue, plan.stores.sources = p.sources;
   if (!p.epilogue.is_bare()) plan.stores.adjacent = 0;
   char* packed = static_cast<char*>(arguments.workspace);
   visit_flag(p.element_bytes == 2, [&]<typename IsHalf>(IsHalf) {
