@@ -2,6 +2,7 @@
 
 from jax_ops._clip import clip
 from jax_ops._conv.causal import causal_conv1d
+from jax_ops._conv.checkpoint import convolutions_saveable
 from jax_ops._conv.conv1d import conv1d
 from jax_ops._conv.transpose import conv_transpose1d
 from jax_ops._core.extension import export_checks
@@ -20,6 +21,7 @@ __all__ = [
     "conv1d",
     "conv_general_dilated",
     "conv_transpose1d",
+    "convolutions_saveable",
     "dropout",
     "expand_as",
     "explain",

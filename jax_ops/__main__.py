@@ -12,7 +12,7 @@ import jax
 import numpy as np
 
 import jax_ops
-from jax_ops._core import extension
+from jax_ops._core import extension, gpus
 
 # Of the largest value. Float32 sums of a few hundred terms stay under it, and TF32 ones do not.
 _TOLERANCE = 2e-5
@@ -194,10 +194,27 @@ def _obstacle() -> str | None:
         on_cuda = False
     elsewhere = (
         f"JAX runs on {jax.default_backend()}, not on CUDA (an NVIDIA GPU needs its driver and the "
-        "cuda13 extra of jax-ops)"
+        "cuda12 or cuda13 extra of jax-ops)"
     )
     reasons = [None if on_cuda else elsewhere, extension.cuda_obstacle()]
     return "; ".join(filter(None, reasons)) or None
+
+
+def _describe_kernels() -> None:
+    gpu, native = gpus.at_hand(), extension.native
+    code = extension.machine_code(extension.local_gpus()[0].compute_capability)
+    print(
+        "code:    ",
+        f"native ({code})," if code else "PTX, which the driver compiles at first use,",
+        f"built with {extension.cuda_version(native.toolkit_version)};",
+        f"the driver supports {extension.cuda_version(native.driver_version())}",
+    )
+    print(
+        "tuning:  ",
+        f"tuned, with times from the {gpus.TUNED.name}"
+        if gpu.is_tuned
+        else f"not tuned; planned for {gpu.multiprocessors} SMs with the {gpus.TUNED.name}'s rates",
+    )
 
 
 def _main(argv: Sequence[str] | None = None) -> int:
@@ -207,6 +224,8 @@ def _main(argv: Sequence[str] | None = None) -> int:
     devices, obstacle = jax.local_devices(), _obstacle()
     print(f"device:   {devices[0].device_kind} ({len(devices)} local)")
     print("kernels: ", f"not in use, plain JAX instead: {obstacle}" if obstacle else "in use")
+    if not obstacle:
+        _describe_kernels()
     print()
     # "cuda" also runs the kernels that "auto" might pass over at these small shapes.
     results = [_passes(check, "auto" if obstacle else "cuda") for check in _checks()]

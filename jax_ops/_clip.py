@@ -11,7 +11,7 @@ import numpy as np
 from jax import lax
 from jax.typing import ArrayLike
 
-from jax_ops._core import arguments
+from jax_ops._core import arguments, extension
 from jax_ops._core.autodiff import apply
 from jax_ops._core.call import present
 from jax_ops._core.kernel import (
@@ -66,6 +66,14 @@ def _widened(values: Arrays, shape: Shape) -> list[Any]:
     return [None if x is None else widen(x) for x in values]
 
 
+def _preference(*operands: Any) -> str | None:
+    """Only the sums for a broadcast operand's gradient pay for stopping XLA's fusion."""
+    shape = _common_shape(*operands)
+    if all(x.shape == shape or set(x.shape) == {1} for x in present(operands)):
+        return "XLA can fuse scalar and full-size bounds with the work around them"
+    return None
+
+
 @dataclasses.dataclass(frozen=True)
 class Clip(Kernel):
     operator = "clip"
@@ -86,6 +94,9 @@ class Clip(Kernel):
 
     def attributes(self, x: Struct, *bounds: Struct | None) -> dict[str, Any]:
         return self.constants.attributes(x.dtype)
+
+    def preference(self, instances: int, *operands: Any) -> str | None:
+        return _preference(*operands)
 
     def backward(self, run: Run, saved: Arrays, cotangents: Arrays, wanted: Arrays) -> Arrays:
         # One pass sums over the axes that all broadcast bounds have in common. What is left for
@@ -159,6 +170,12 @@ class ClipBackward(Kernel):
     def attributes(self, x: Struct, *others: Struct | None) -> dict[str, Any]:
         return self.constants.attributes(x.dtype)
 
+    def obstacle(self, *operands: Any) -> str | None:
+        return extension.parameter_obstacle() if any(self.summed) else None
+
+    def preference(self, instances: int, *operands: Any) -> str | None:
+        return _preference(*operands)
+
     def workspace(self, instances: int, x: Struct, low: Any, high: Any, dy: Struct) -> int:
         return sum_workspace(instances, dy, self.axes, 2) if any(self.summed) else 0
 
@@ -208,8 +225,8 @@ def clip(
       x: an integer or floating-point array.
       min, max: None, a scalar or an array; all three broadcast together. A Python integer beyond
         the range of an integer `x` saturates.
-      implementation: `"auto"`, `"cuda"` or `"xla"`. Between elementwise operations `"xla"` is
-        faster, because XLA can fuse it.
+      implementation: `"auto"`, `"cuda"` or `"xla"`. `"auto"` leaves scalar and full-size bounds to
+        XLA, which can fuse them.
     """
     x = arguments.as_array("clip", "x", x)
     chosen = arguments.implementation_of("clip", implementation)

@@ -35,6 +35,7 @@ class Broadcast(Kernel):
     operator = "expand_as"
     target = "jax_ops_broadcast_v1"
     broadcasts_instances = True
+    linear_in = (0,)
 
     shape: Shape
     sharding: NamedSharding | None = None
@@ -49,7 +50,7 @@ class Broadcast(Kernel):
     def shard(self, cuts: Mapping[Hashable, Cut], operands: Arrays) -> tuple[Kernel, Arrays]:
         return Broadcast(cut_shape(self.shape, cuts)), operands
 
-    def forward(self, run: Run, operands: Arrays, wanted: Sequence[bool]) -> tuple[Arrays, Any]:
+    def forward(self, run: Run, operands: Arrays) -> tuple[Arrays, Any]:
         return run(self, *operands), None
 
     def backward(self, run: Run, saved: None, cotangents: Arrays, wanted: Arrays) -> Arrays:

@@ -2,6 +2,7 @@
 
 import collections
 import itertools
+import os
 import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -9,13 +10,18 @@ from typing import Any, NamedTuple
 import jax
 from jax.extend.core import JaxprEqn, jaxprs_in_params
 
-from jax_ops._core import plans
+from jax_ops._conv.neighbours import BESIDE_PREFIX
+from jax_ops._core import auto_mesh, gpus, plans
 from jax_ops._core.autodiff import PLAIN_PREFIX
 from jax_ops._core.dispatch import kernel_p
-from jax_ops._core.lowering import choose_path
+from jax_ops._core.kernel import LENGTH
+from jax_ops._core.lowering import auto_devices, choose_path, is_symbolic
+from jax_ops._core.tangent import tangent_p
 from jax_ops._drop_in import modules, patterns, rewrite, translate
+from jax_ops._drop_in.match import Match
 
 _MAX_SHAPES = 5  # a split may have thousands
+_PACKAGE = os.path.dirname(__file__) + os.sep
 _SCOPE_NAMES = {"remat2": "checkpoint", "while": "while_loop"}
 
 
@@ -52,10 +58,9 @@ def _kernel_path(eqn: JaxprEqn) -> tuple[str, str]:
 
 def _plan_names(eqn: JaxprEqn) -> str:
     call, operands = eqn.params["call"], [atom.aval for atom in eqn.invars]
-    is_symbolic = any(map(jax.export.is_symbolic_dim, (n for x in operands for n in x.shape)))  # type: ignore[attr-defined]
-    if not call.kernel.has_plans or is_symbolic:
+    if not call.kernel.has_plans or is_symbolic(operands):
         return "-"
-    steps = plans.route(call, operands, plans.gpu_at_hand())
+    steps = plans.route(call, operands, gpus.at_hand())
     return " + ".join(dict.fromkeys(plans.name_of(step.label) for step in steps)) or "-"
 
 
@@ -65,33 +70,66 @@ def _kernel_name(eqn: JaxprEqn) -> str:
     return target if target == kernel.operator else f"{kernel.operator} ({target})"
 
 
-def _offer(match: patterns.Match) -> str:
-    folded = ["padding"] * any(match.padding) + ["bias"] * (match.bias is not None)
-    offer = f"accelerate would replace it with {translate.Convolution.of(match.eqn).operator}"
-    return f"{offer} and fold in its {' and '.join(folded)}" if folded else offer
+def _offer(match: Match) -> str:
+    offer, (*others, last) = (
+        f"accelerate would replace it with {match.convolution.operator}",
+        match.folded or [""],
+    )
+    if last:
+        offer += f" and fold in its {', '.join(others)}{' and ' * bool(others)}{last}"
+    return offer + "".join(f"; {reason}" for reason in dict.fromkeys(match.left))
+
+
+def _fused(eqn: JaxprEqn) -> str:
+    parts = eqn.params["call"].kernel.fused(*eqn.params["call"].slots)
+    return f"; fuses {', '.join(parts)}" if parts else ""
+
+
+def _gathered(eqn: JaxprEqn) -> str:
+    """The axes of a convolution's signal that XLA gathers if Auto mesh axes shard them."""
+    call, operands = eqn.params["call"], [atom.aval for atom in eqn.invars]
+    devices = auto_devices(operands)
+    if not call.kernel.has_plans or not devices or devices == 1 or is_symbolic(operands):
+        return ""
+    pieces = auto_mesh.choose_pieces(call, operands, devices)
+    names = [
+        name for label, name in (("channel", "channels"), (LENGTH, LENGTH)) if label not in pieces
+    ]
+    return f"; gathers {' and '.join(names)} that an Auto axis shards" if names else ""
 
 
 def _scope(eqn: JaxprEqn) -> list[str]:
-    """How a nested jaxpr is named. Private functions, this package's among them, are not."""
+    """How a nested jaxpr is named. Private functions, and this package's, are not."""
     kind, name = eqn.primitive.name, eqn.params.get("name", "")
     if kind != "jit":
         return [] if kind.startswith("custom_") else [_SCOPE_NAMES.get(kind, kind)]
-    return [] if name.startswith("_") else [name]
+    source = eqn.params["jaxpr"].jaxpr.debug_info.func_filename or ""
+    return [] if name.startswith("_") or source.startswith(_PACKAGE) else [name]
 
 
 def _rows(jaxpr: Any, scopes: list[str], barrier: str | None) -> Iterator[_Row]:
     """`barrier` is why `accelerate` does not reach `jaxpr`, if it does not."""
-    offers = {match.eqn: _offer(match) for match in patterns.matches(jaxpr)}
+    found = patterns.find(jaxpr)
+    offers = map(_offer, found.matches if found else ())
     for eqn in jaxpr.eqns:
         if eqn.primitive is kernel_p:
             call, (path, why) = _kernel_name(eqn), _kernel_path(eqn)
+            why += (_fused(eqn) + _gathered(eqn)) * (path == "kernel")
+        elif eqn.primitive.name == "jit" and eqn.params["name"].startswith(BESIDE_PREFIX):
+            call, path = eqn.params["name"].removeprefix(BESIDE_PREFIX).replace("__", ", "), "XLA"
+            why = "no kernel fuses it here, or none at a gain"
         elif rewrite.is_plain_call(eqn):
             call, path = eqn.params["name"].removeprefix(PLAIN_PREFIX), "XLA"
             why = 'implementation="xla"'
         elif translate.is_convolution(eqn):
             call, path = "lax.conv_general_dilated", "XLA"
             reason = patterns.obstacle(eqn) or barrier
-            why = f"accelerate leaves it: {reason}" if reason else offers[eqn]
+            why = f"accelerate leaves it: {reason}" if reason else next(offers)
+        elif eqn.primitive is tangent_p:
+            with eqn.ctx.manager:
+                tangent = jax.make_jaxpr(eqn.params["linear"])(*(atom.aval for atom in eqn.invars))
+            yield from _rows(tangent, [*scopes, "jvp"], barrier)
+            continue
         else:
             kind = eqn.primitive.name.removesuffix("_call")
             own = None if rewrite.enters(eqn) else f"it is inside a {kind}, which has its own rules"
@@ -106,7 +144,7 @@ def _rows(jaxpr: Any, scopes: list[str], barrier: str | None) -> Iterator[_Row]:
 def _format(rows: Sequence[_Row]) -> str:
     if not rows:
         return "No jax_ops calls and no lax convolutions."
-    last = f"kernel on {plans.gpu_at_hand().name}"
+    last = f"kernel on {gpus.at_hand().name}"
     lines: list[tuple[str, ...]] = [("count", *_Row._fields[:-1], last)]
     lines += [(str(count), *row) for row, count in collections.Counter(rows).items()]
     if all(row.kernel == "-" for row in rows):
@@ -133,8 +171,9 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> str:
         (modules.as_tree(fn), args, kwargs), lambda leaf: isinstance(leaf, jax.ShapeDtypeStruct)
     )
 
-    def call(*arrays: jax.Array) -> None:
+    def call(*arrays: jax.Array) -> list[jax.Array]:
         function, positional, named = put(arrays)
-        function(*positional, **named)
+        results = function(*positional, **named)
+        return modules.take(results, lambda leaf: isinstance(leaf, jax.core.Tracer))[0]
 
     return _Table(_format(list(_rows(jax.make_jaxpr(call)(*structs), [], None))))

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax import lax
 from jax.typing import ArrayLike
 
@@ -24,11 +23,14 @@ from jax_ops._core.kernel import (
     Signature,
     Struct,
 )
+from jax_ops._core.zeros import zeros_like
 
 # XLA's compile time grows faster than the number of results of any program.
 MAX_PARTS = 16384
 # Beyond this, compiling a fusion for each part costs a CPU more than fusing them saves.
 _MAX_FUSED_ON_CPU = 32
+# Up to here a kernel gains nothing that would pay for stopping XLA's fusion.
+_MAX_FUSED_ON_GPU = 8
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,6 +50,14 @@ class _Cut(Kernel):
         rank = len(present(operands)[0].shape)
         return {"sizes": self.sizes, "trailing_axes": rank - 1 - self.axis}
 
+    def preference(self, instances: int, *operands: Any) -> str | None:
+        is_few = len(self.sizes) <= _MAX_FUSED_ON_GPU
+        return (
+            f"XLA can fuse up to {_MAX_FUSED_ON_GPU} parts with the work around them"
+            if is_few
+            else None
+        )
+
     def host_target(self) -> str | None:
         many = len(self.sizes) > _MAX_FUSED_ON_CPU
         return self.target.replace("jax_ops_", "jax_ops_host_") if many else None
@@ -59,6 +69,7 @@ class _Cut(Kernel):
 @dataclasses.dataclass(frozen=True)
 class Split(_Cut):
     target = "jax_ops_split_v1"
+    linear_in = (0,)
 
     def signature(self, x: Struct) -> Signature:
         axes = self.labels(x.shape)
@@ -69,7 +80,7 @@ class Split(_Cut):
     def plain(self, x: jax.Array) -> Arrays:
         return lax.split(x, self.sizes, self.axis)
 
-    def forward(self, run: Run, operands: Arrays, wanted: Sequence[bool]) -> tuple[Arrays, Any]:
+    def forward(self, run: Run, operands: Arrays) -> tuple[Arrays, Any]:
         return run(self, *operands), None
 
     def backward(self, run: Run, saved: None, cotangents: Arrays, wanted: Arrays) -> Arrays:
@@ -93,42 +104,40 @@ class Join(_Cut):
     def plain(self, *parts: jax.Array | None) -> Arrays:
         model = present(parts)[0]
         filled = [
-            jnp.zeros_like(model, shape=self.resized(model.shape, size)) if part is None else part
+            zeros_like(model, self.resized(model.shape, size)) if part is None else part
             for part, size in zip(parts, self.sizes, strict=True)
         ]
         return [lax.concatenate(filled, self.axis)]
 
 
-def _check_count(count: int) -> None:
+def _check_count(function: str, name: str, count: int) -> None:
     if not 1 <= count <= MAX_PARTS:
         advice = " For more equal parts, reshape x and index the new axis." if count else ""
         raise ValueError(
-            f"split: num_or_sections asks for {count} parts, but must give 1 to {MAX_PARTS}."
-            + advice
+            f"{function}: {name} asks for {count} parts, but must give 1 to {MAX_PARTS}." + advice
         )
 
 
-def _sizes(sections: Any, shape: Shape, axis: int) -> tuple[int, ...]:
-    length = shape[axis]
-    where = f"axis {axis} of x (shape {shape}) has {length}"
+def sizes_of(function: str, name: str, sections: Any, length: int, where: str) -> tuple[int, ...]:
+    """`where` says what has that `length`."""
     if not arguments.is_sequence(sections):
-        count = arguments.integer("split", "num_or_sections", sections, 1)
-        _check_count(count)
+        count = arguments.integer(function, name, sections, 1)
+        _check_count(function, name, count)
         if length % count:
             raise ValueError(
-                f"split: num_or_sections={count} asks for equal parts, but {where} elements. "
+                f"{function}: {name}={count} asks for equal parts, but {where} elements. "
                 "For uneven parts, pass their sizes."
             )
         return (length // count,) * count
 
-    _check_count(len(sections))
-    given = [arguments.integer("split", "a size in num_or_sections", n, -1) for n in sections]
+    _check_count(function, name, len(sections))
+    given = [arguments.integer(function, f"a size in {name}", n, -1) for n in sections]
     if given.count(-1) > 1:
-        raise ValueError(f"split: only one size may be -1, got num_or_sections={given!r:.200}.")
+        raise ValueError(f"{function}: only one size may be -1, got {name}={given!r:.200}.")
     known = sum(size for size in given if size != -1)
     if known > length or (known < length and -1 not in given):
         raise ValueError(
-            f"split: num_or_sections={given!r:.200} adds up to {known}, but {where} elements. "
+            f"{function}: {name}={given!r:.200} adds up to {known}, but {where} elements. "
             "These are the sizes of the parts, not jnp.split's cut points; one may be -1."
         )
     return tuple(length - known if size == -1 else size for size in given)
@@ -154,10 +163,12 @@ def split(
       num_or_sections: the number of equal parts, or their sizes (not `jnp.split`'s cut points).
         One size may be -1, for the rest, and any may be 0.
       axis: the axis to cut.
-      implementation: `"auto"`, `"cuda"` or `"xla"`. For a few parts that feed elementwise
-        operations `"xla"` is faster, because XLA can fuse it.
+      implementation: `"auto"`, `"cuda"` or `"xla"`. `"auto"` leaves up to 8 parts to XLA, which
+        can fuse them.
     """
     x = arguments.byte_array("split", "x", x)
     chosen = arguments.implementation_of("split", implementation)
     axis = arguments.axis_of("split", "axis", axis, x.shape)
-    return _split(x, Split(_sizes(num_or_sections, x.shape, axis), axis), chosen)
+    where = f"axis {axis} of x (shape {x.shape}) has {x.shape[axis]}"
+    sizes = sizes_of("split", "num_or_sections", num_or_sections, x.shape[axis], where)
+    return _split(x, Split(sizes, axis), chosen)

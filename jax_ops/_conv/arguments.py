@@ -1,6 +1,8 @@
 """Checks of the arguments that the convolutions share."""
 
+import contextlib
 import numbers
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -10,6 +12,12 @@ from jax_ops._conv.geometry import ACTIVATIONS, Activation
 from jax_ops._core import arguments
 
 MAX_STEP = 1 << 30
+_FORMATS = dict.fromkeys(["NCL", "NCW", "channels_first"], "NCL") | dict.fromkeys(
+    ["NLC", "NWC", "channels_last"], "NLC"
+)
+_NAMED = {name: name for name in ACTIVATIONS if name not in (None, "leaky_relu", "snake")} | {
+    "swish": "silu"
+}
 
 
 def operands(function: str, x: Any, weight: Any, bias: Any) -> tuple[jax.Array, jax.Array, Any]:
@@ -38,8 +46,7 @@ def check_ranks(
     if x.ndim not in (2, 3):
         raise ValueError(
             f'{function}: x has shape {x.shape}, but data_format="{data_format}" needs 3 axes, or '
-            "2 "
-            "without the batch."
+            "2 without the batch."
         )
     if weight.ndim != 3 or weight.shape[2] == 0:
         raise ValueError(
@@ -63,6 +70,18 @@ def check_channels(
     )
 
 
+@contextlib.contextmanager
+def minding_flax(would_fit: Callable[[], bool], transposed: str) -> Iterator[None]:
+    """Adds advice to an error, if the weight `would_fit` when read in Flax's order."""
+    try:
+        yield
+    except ValueError as error:
+        if not would_fit():
+            raise
+        advice = f"If weight is in Flax's order, [width, in, out], pass {transposed}."
+        raise ValueError(f"{error} {advice}") from None
+
+
 def check_bias(function: str, bias: Any, channels: int) -> None:
     if bias is not None and bias.shape != (channels,):
         raise ValueError(
@@ -71,8 +90,25 @@ def check_bias(function: str, bias: Any, channels: int) -> None:
         )
 
 
+def state_of(function: str, value: Any, x: jax.Array, shape: tuple[int, ...], count: str) -> Any:
+    """`count` says how many positions it has."""
+    if value is None:
+        return None
+    state = arguments.float_array(function, "initial_state", value)
+    if state.dtype != x.dtype:
+        raise TypeError(
+            f"{function}: initial_state has type {state.dtype}, but must have x's, {x.dtype}."
+        )
+    if state.shape != shape:
+        raise ValueError(
+            f"{function}: initial_state has shape {state.shape}, but must be {shape}: the {count} "
+            "positions before x, in x's layout."
+        )
+    return state
+
+
 def data_format_of(function: str, value: Any) -> str:
-    return arguments.option(function, "data_format", value, ("NCL", "NLC"))
+    return _FORMATS[arguments.option(function, "data_format", value, _FORMATS)]
 
 
 def _unwrapped(value: Any) -> Any:
@@ -103,11 +139,14 @@ def padding_of(function: str, value: Any) -> tuple[int, int] | str:
     return low, high
 
 
-def activation_of(function: str, value: Any) -> Activation:
+def activation_of(
+    function: str, value: Any, argument: str = "activation", others: str = ""
+) -> Activation:
+    """`others` lists what else the argument could have been."""
     if value is None:
         return Activation()
-    if isinstance(value, str) and value.lower() in ACTIVATIONS[:-1]:
-        return Activation(value.lower())
+    if isinstance(value, str) and value.lower() in _NAMED:
+        return Activation(_NAMED[value.lower()])
     if isinstance(value, list | tuple) and len(value) == 2:
         name, slope = value
         if (
@@ -116,7 +155,8 @@ def activation_of(function: str, value: Any) -> Activation:
             and isinstance(slope, numbers.Real)
         ):
             return Activation("leaky_relu", float(slope))
+    names = ", ".join(f'"{name}"' for name in _NAMED)
     raise ValueError(
-        f'{function}: activation must be None, "silu", "relu", "gelu", "gelu_tanh" or '
-        f'("leaky_relu", slope), got {value!r:.80}.'
+        f'{function}: {argument} must be None, {names}{others} or ("leaky_relu", slope), got '
+        f"{value!r:.80}."
     )

@@ -11,12 +11,14 @@ from typing import Any, NamedTuple
 from jax_ops._conv import plain
 from jax_ops._conv.geometry import Geometry
 from jax_ops._conv.xla_rates import RATES
-from jax_ops._core import plans
+from jax_ops._core import gpus, plans
 from jax_ops._core.call import Call
 from jax_ops._core.kernel import Struct
 
 # Past this dilation, or any in a weight gradient, XLA can be 10 to 100 times slower than a kernel.
 _WIDEST_DILATION = 16
+# On a GPU that was not measured, a kernel must be estimated so many times as fast as XLA.
+_UNTUNED_MARGIN = 1.5
 # What a symbolic size is taken to be.
 _USUAL_BATCH, _USUAL_LENGTH = 16, 4096
 # No GPU holds an array of more elements, and no handler takes a longer step.
@@ -30,7 +32,7 @@ class Pass(enum.IntEnum):
     BACKWARD = 3  # both gradients
 
 
-_GRADIENTS = Pass.DGRAD, Pass.WGRAD
+GRADIENTS = Pass.DGRAD, Pass.WGRAD
 
 
 def usual(instances: int, x: Struct, geometry: Geometry) -> Struct:
@@ -72,7 +74,7 @@ class Layer(NamedTuple):
         return is_usual and self.geometry.dilation <= widest and self.is_estimable
 
     def route(self, which: Pass) -> list[Any]:
-        return plans.route(*self.call_of(which), plans.gpu_at_hand())
+        return plans.route(*self.call_of(which), gpus.at_hand())
 
 
 def xla_work(layer: Layer, which: Pass, follows: bool = False) -> dict[str, float]:
@@ -125,7 +127,7 @@ def xla_work(layer: Layer, which: Pass, follows: bool = False) -> dict[str, floa
         "long sum": math.sqrt(width * padded(summed * size, 64) / 1e3),
         "split sum": math.sqrt(products(64, 64)),
     }
-    return {name: n * (1.2 if geometry.dilation > 1 else 1) for name, n in counts.items()}
+    return {name: n * (1.1 if geometry.dilation > 1 else 1) for name, n in counts.items()}
 
 
 def _xla_microseconds(layer: Layer, which: Pass) -> float:
@@ -135,15 +137,23 @@ def _xla_microseconds(layer: Layer, which: Pass) -> float:
 
 
 def _kernel_microseconds(layer: Layer, which: Pass) -> float:
-    return sum(plan.cycles for plan in layer.route(which)) / plans.CYCLES_OF_MICROSECOND
+    margin = 1 if gpus.at_hand().is_tuned else _UNTUNED_MARGIN
+    return margin * plans.estimate(*layer.call_of(which))
+
+
+def microseconds(layer: Layer, which: Pass) -> float:
+    """On the side that "auto" takes, and for both gradients in one call or in two."""
+    if which == Pass.BACKWARD and not shares_backward(layer):
+        return sum(microseconds(layer, each) for each in GRADIENTS)
+    if which == Pass.BACKWARD and reason_for_xla(layer, which):
+        return sum(_xla_microseconds(layer, each) for each in GRADIENTS)
+    estimate = _xla_microseconds if reason_for_xla(layer, which) else _kernel_microseconds
+    return estimate(layer, which)
 
 
 def _wins_at_once(layer: Layer) -> bool:
     """Whether one kernel for both gradients beats the two apart, each on its own side."""
-    apart = sum(
-        (_xla_microseconds if reason_for_xla(layer, each) else _kernel_microseconds)(layer, each)
-        for each in _GRADIENTS
-    )
+    apart = sum(microseconds(layer, each) for each in GRADIENTS)
     return _kernel_microseconds(layer, Pass.BACKWARD) < apart
 
 
@@ -151,7 +161,7 @@ def shares_backward(layer: Layer) -> bool:
     """Whether to make one call for both gradients."""
     if not layer.is_estimable or len(layer.route(Pass.BACKWARD)) > 1:
         return False
-    sides = {reason_for_xla(layer, each) is None for each in _GRADIENTS}
+    sides = {reason_for_xla(layer, each) is None for each in GRADIENTS}
     return len(sides) == 1 or _wins_at_once(layer)
 
 
@@ -167,8 +177,10 @@ def reason_for_xla(layer: Layer, which: Pass) -> str | None:
     if which == Pass.BACKWARD:
         reason = reason_for_xla(layer, Pass.WGRAD)
         return reason if reason and not _wins_at_once(layer) else None
-    if layer.has_rival(which) and _xla_microseconds(layer, which) < _kernel_microseconds(
-        layer, which
-    ):
+    if not layer.has_rival(which):
+        return None
+    if _kernel_microseconds(layer, which) <= _xla_microseconds(layer, which):
+        return None
+    if gpus.at_hand().is_tuned:
         return "cuDNN is estimated to be faster on this shape"
-    return None
+    return "cuDNN may be as fast on this shape, and the kernels are not tuned for this GPU"

@@ -1,60 +1,19 @@
-"""`conv1d`: checks its arguments and picks the depthwise or the dense path."""
+"""`conv1d`: its arguments."""
 
-import functools
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, Literal, overload
 
 import jax
-import jax.numpy as jnp
-import numpy as np
 from jax.typing import ArrayLike
 
 from jax_ops._conv import arguments as checks
-from jax_ops._conv.dense import Dense
-from jax_ops._conv.depthwise import Depthwise
-from jax_ops._conv.geometry import Activation, Geometry
-from jax_ops._conv.precision import Precision, precision_of
+from jax_ops._conv import keywords
+from jax_ops._conv.geometry import Geometry
+from jax_ops._conv.layer import JNP_MODES, Layer
+from jax_ops._conv.mesh import convolve
+from jax_ops._conv.precision import precision_of
+from jax_ops._conv.stream import convolve_chunk
 from jax_ops._core import arguments
-from jax_ops._core.autodiff import apply
-from jax_ops._core.kernel import Implementation, Kernel
-
-_FAN_OUT = 8
-_JNP_MODES = {"zeros": None, "reflect": "reflect", "replicate": "edge", "circular": "wrap"}
-
-
-class _Options(NamedTuple):
-    geometry: Geometry
-    groups: int
-    padding_mode: str
-    activation: Activation
-    precision: Precision
-    implementation: Implementation
-
-
-@functools.partial(jax.jit, static_argnums=3, inline=True)
-def _conv1d(x: jax.Array, weight: jax.Array, bias: Any, options: _Options) -> jax.Array:
-    if x.ndim == 2:
-        return _conv1d(x[None], weight, bias, options)[0]
-    geometry, groups, padding_mode, activation, precision, implementation = options
-    if mode := _JNP_MODES[padding_mode]:
-        added = max(geometry.low, 0), max(geometry.high, 0)
-        x = jnp.pad(x, geometry.ordered((0, 0), (0, 0), added), mode)
-        geometry = geometry._replace(low=min(geometry.low, 0), high=min(geometry.high, 0))
-    # One channel fans out faster on tensor cores, wherever they may be used.
-    dtype = precision.working_type(x, weight, rounds_weight=True)
-    unrounded = dtype == np.float64 or (dtype == np.float32 and precision.is_exact)
-    is_dense = weight.shape[1] != 1 or (
-        groups == 1 and weight.shape[0] >= _FAN_OUT and not unrounded
-    )
-    signal, *parameters = checks.in_type(
-        precision.working_type(x, weight, is_dense), x, weight, bias
-    )
-    kernel: Kernel = Dense(geometry, groups, precision, activation)
-    if not is_dense:
-        kernel = Depthwise(geometry, activation)
-        parameters = [jnp.squeeze(parameters[0], 1), parameters[1], None, None]
-    y = apply(kernel, signal, *parameters, implementation=implementation)[0]
-    return arguments.weakened(y.astype(x.dtype), arguments.are_weak(x, weight, bias))
 
 
 def _sides(padding: tuple[int, int] | str, length: int, reach: int, stride: int) -> tuple[int, int]:
@@ -66,7 +25,57 @@ def _sides(padding: tuple[int, int] | str, length: int, reach: int, stride: int)
     return total // 2, total - total // 2
 
 
+def _check_stream(layer: Layer, reach: int, length: int, return_state: bool) -> None:
+    stride, _, low, high, _ = layer.geometry
+    least = max(reach + 1 - stride, 0)
+    if high or not least <= low <= reach:
+        raise ValueError(
+            f'conv1d: a state needs padding="causal", or (low, 0) with low from {least} to '
+            f"{reach}, but the padding is ({low}, {high})."
+        )
+    if return_state and length % stride != 0:
+        raise ValueError(
+            f"conv1d: x has {length} positions, but a chunk that returns a state needs a multiple "
+            f"of stride={stride}. Keep the rest for the next chunk."
+        )
+
+
+@overload
 def conv1d(
+    x: ArrayLike,
+    weight: ArrayLike,
+    bias: ArrayLike | None = ...,
+    *,
+    return_state: Literal[False] = ...,
+    split: None = ...,
+    **options: Any,
+) -> jax.Array: ...
+
+
+@overload
+def conv1d(
+    x: ArrayLike,
+    weight: ArrayLike,
+    bias: ArrayLike | None = ...,
+    *,
+    return_state: Literal[True],
+    split: None = ...,
+    **options: Any,
+) -> tuple[jax.Array, jax.Array]: ...
+
+
+@overload
+def conv1d(
+    x: ArrayLike,
+    weight: ArrayLike,
+    bias: ArrayLike | None = ...,
+    *,
+    split: int | Sequence[int],
+    **options: Any,
+) -> Any: ...
+
+
+def conv1d(  # type: ignore[misc]
     x: ArrayLike,
     weight: ArrayLike,
     bias: ArrayLike | None = None,
@@ -78,10 +87,21 @@ def conv1d(
     data_format: str = "NCL",
     padding_mode: str = "zeros",
     activation: str | tuple[str, float] | None = None,
+    input_slice: slice | None = None,
+    input_activation: str | tuple[Any, ...] | None = None,
+    input_gate: ArrayLike | slice | None = None,
+    gate: ArrayLike | slice | None = None,
+    residual: ArrayLike | slice | None = None,
+    split: int | Sequence[int] | None = None,
+    initial_state: ArrayLike | None = None,
+    return_state: bool = False,
     precision: jax.lax.PrecisionLike = None,
     implementation: str | None = "auto",
-) -> jax.Array:
-    """One-dimensional cross-correlation, with its bias and activation.
+) -> Any:
+    """One-dimensional cross-correlation, with the work around it.
+
+        u = input_gate * input_activation(x[input_slice])
+        y = gate * activation(conv(u) + bias) + residual
 
     Args:
       x: `[N, C, L]` or `[N, L, C]`, as `data_format` says; `N` may be absent.
@@ -90,14 +110,24 @@ def conv1d(
       stride, dilation: positive ints.
       padding: an int, `(low, high)`, `"valid"`, `"same"` or `"causal"`. Negative padding crops.
       groups: divides `C` and `O`. The convolution is depthwise when it equals `C`.
-      data_format: `"NCL"` or `"NLC"`.
+      data_format: `"NCL"` (or `"NCW"`, `"channels_first"`) or `"NLC"` (or `"NWC"`,
+        `"channels_last"`).
       padding_mode: `"zeros"`, `"reflect"`, `"replicate"` or `"circular"`.
-      activation: None, `"silu"`, `"relu"`, `"gelu"`, `"gelu_tanh"` or `("leaky_relu", slope)`.
+      activation: None, `"silu"` (or `"swish"`), `"relu"`, `"gelu"`, `"gelu_tanh"`, `"elu"`,
+        `"tanh"`, `"sigmoid"` or `("leaky_relu", slope)`.
+      input_slice: the channels of `x` to convolve.
+      input_activation: any `activation`, `"glu"`, `("snake", alpha)` or `("snake", alpha, beta)`.
+      input_gate, gate, residual: an array of exactly `u`'s or `y`'s shape and `x`'s type, or a
+        slice of `x`'s channels.
+      split: sizes along `y`'s channels, as `jax_ops.split` takes them.
+      initial_state: the values of `u` before this chunk, in `x`'s layout and type. They stand in
+        for the padding, which must be on the left alone.
+      return_state: if true, the result is `(y, state)`, and `L` must be a multiple of `stride`.
       precision: as in `lax.conv_general_dilated`. Depthwise convolutions never round an operand.
       implementation: `"auto"`, `"cuda"` or `"xla"`.
 
     Returns:
-      An array of `x`'s type and format.
+      An array of `x`'s type and format or, with `split`, a list of them.
     """
     x, weight, bias = checks.operands("conv1d", x, weight, bias)
     data_format = checks.data_format_of("conv1d", data_format)
@@ -106,33 +136,44 @@ def conv1d(
     )
     groups = arguments.integer("conv1d", "groups", groups, 1)
     out_channels, group_channels, width = weight.shape
-    if out_channels % groups:
-        raise ValueError(
-            f"conv1d: groups={groups} must divide the {out_channels} output channels of weight "
-            f"{weight.shape}."
-        )
-    needed_by = f"weight {weight.shape} with groups={groups}"
-    checks.check_channels("conv1d", x, data_format, group_channels * groups, needed_by)
-    checks.check_bias("conv1d", bias, out_channels)
-
-    stride, dilation = (
-        checks.step("conv1d", "stride", stride),
-        checks.step("conv1d", "dilation", dilation),
+    reader = keywords.Reader("conv1d", x, data_format)
+    fits = lambda: (
+        width % groups == 0 and reader.fits(group_channels * groups, width, bias, input_slice)
     )
+    with checks.minding_flax(fits, "weight.transpose(2, 1, 0)"):
+        if out_channels % groups:
+            raise ValueError(
+                f"conv1d: groups={groups} must divide the {out_channels} output channels of weight "
+                f"{weight.shape}."
+            )
+        needed_by = f"weight {weight.shape} with groups={groups}"
+        reader.input(input_slice, input_activation, input_gate, group_channels * groups, needed_by)
+        checks.check_bias("conv1d", bias, out_channels)
+
+    stride = checks.step("conv1d", "stride", stride)
+    dilation = checks.step("conv1d", "dilation", dilation)
     length = x.shape[-2 if data_format == "NLC" else -1]
     low, high = _sides(checks.padding_of("conv1d", padding), length, (width - 1) * dilation, stride)
-    padding_mode = arguments.option("conv1d", "padding_mode", padding_mode, _JNP_MODES)
-    if padding_mode != "zeros" and length == 0 and max(low, high) > 0:
+    padding_mode = arguments.option("conv1d", "padding_mode", padding_mode, JNP_MODES)
+    if padding_mode != "zeros" and length == 0 and max(low, high) > 0 and initial_state is None:
         raise ValueError(
             f'conv1d: padding_mode="{padding_mode}" has nothing to repeat in x of shape '
             f'{x.shape}. Use "zeros".'
         )
-    options = _Options(
+    layer = Layer(
         Geometry(stride, dilation, low, high, data_format == "NLC"),
         groups,
-        padding_mode,
         checks.activation_of("conv1d", activation),
         precision_of("conv1d", precision),
         arguments.implementation_of("conv1d", implementation),
+        padding_mode=padding_mode,
+        added=(0, 0) if padding_mode == "zeros" else (max(low, 0), max(high, 0)),
     )
-    return _conv1d(x, weight, bias, options)
+    neighbours = reader.output(gate, residual, split, out_channels, layer.out_length(length, width))
+    return_state = arguments.flag("conv1d", "return_state", return_state)
+    if initial_state is None and not return_state:
+        return convolve(layer, x, weight, bias, neighbours)[0]
+    _check_stream(layer, (width - 1) * dilation, length, return_state)
+    state = reader.state(initial_state, group_channels * groups, low, "padding")
+    y, state = convolve_chunk(layer, low, return_state, x, weight, bias, neighbours, state)
+    return (y, state) if return_state else y

@@ -7,11 +7,11 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 
 from jax_ops._conv import plain
 from jax_ops._conv.choice import Layer, Pass, reason_for_xla, shares_backward, usual
 from jax_ops._conv.geometry import Activation, Geometry
+from jax_ops._conv.neighbours import beside
 from jax_ops._conv.precision import Precision
 from jax_ops._core import plans
 from jax_ops._core.call import Call
@@ -28,6 +28,7 @@ from jax_ops._core.kernel import (
 )
 from jax_ops._core.lowering import bounded
 from jax_ops._core.reduce import sum_to
+from jax_ops._core.zeros import zeros_like
 
 _WEIGHT, _BIAS = (None, None, None), (None,)
 
@@ -46,6 +47,9 @@ class _Dense(Kernel):
     upsamples: bool = dataclasses.field(default=False, kw_only=True)
     # Whether this is a gradient of a convolution with an activation.
     activated: bool = dataclasses.field(default=False, kw_only=True)
+    # Of the first operand. A call that may go on with (residual?, inputs?) and has `inputs` instead
+    # takes its sums back through this activation of those.
+    input_activation: Activation = dataclasses.field(default=Activation(), kw_only=True)
 
     @property
     def signal(self) -> Axes:
@@ -62,7 +66,28 @@ class _Dense(Kernel):
 
     def attributes(self, *operands: Struct | None) -> dict[str, Any]:
         own = {"sets": self.groups, "exact": self.precision.is_exact}
-        return self.geometry.attributes(Activation()) | own
+        return self.geometry.attributes(Activation()) | self.input_activation.as_input() | own
+
+    def can_share(self, slot: int) -> bool:
+        return slot < 3
+
+    def fused(self, *filled: bool) -> Sequence[str]:
+        added = "the skip path" if isinstance(self, Backward) or any(filled[4:]) else "residual"
+        return ["input_activation"] * bool(self.input_activation.name) + [added] * any(filled[3:4])
+
+    def which(self, instances: int, *operands: Any) -> tuple[Layer, Pass]:
+        raise NotImplementedError
+
+    def preference(self, instances: int, *operands: Any) -> str | None:
+        is_fused = self.input_activation.name or len(operands) > 3
+        return None if is_fused else reason_for_xla(*self.which(instances, *operands))
+
+    def prologue(self, x: jax.Array, residual: Any = None, inputs: Any = None) -> jax.Array:
+        return self.input_activation.rounded(x) if inputs is None else x
+
+    def with_sources(self, sums: jax.Array, residual: Any = None, inputs: Any = None) -> jax.Array:
+        sums = sums if inputs is None else self.input_activation.pull_back(inputs, sums)
+        return sums if residual is None else sums + residual.astype(sums.dtype)
 
     def layer(self, instances: int, x: Struct, weight: Struct) -> Layer:
         x = usual(instances, x, self.geometry)
@@ -82,6 +107,10 @@ class _Dense(Kernel):
         return plain.dense(x, weight, self.geometry, self.groups, precision, flat)
 
 
+def _pulled_back(activation: Activation, x: jax.Array, dy: jax.Array) -> jax.Array:
+    return activation.pull_back(x, dy).astype(dy.dtype)
+
+
 def bias_gradient(run: Run, dy: jax.Array, geometry: Geometry, bias: Struct) -> jax.Array:
     wide = dy if bias.dtype == dy.dtype else dy.astype(accumulator(dy.dtype))
     return sum_to(run, wide, geometry.ordered(1, bias.shape[0], 1)).reshape(bias.shape)
@@ -94,11 +123,14 @@ class Dense(_Dense):
     activation: Activation = Activation()  # noqa: RUF009
     saves: bool = False  # also gives the activation's input
 
-    def signature(self, x: Struct, weight: Struct, bias: Any) -> Signature:
+    def signature(self, x: Struct, weight: Struct, bias: Any, *sources: Any) -> Signature:
         y = Result(
             self.geometry.out_shape(x.shape, weight.shape[0], weight.shape[2]), x.dtype, self.signal
         )
-        return Signature([self.signal, _WEIGHT, _BIAS], [y, y if self.saves else None])
+        return Signature(
+            [self.signal, _WEIGHT, _BIAS, *[self.signal] * len(sources)],
+            [y, y if self.saves else None],
+        )
 
     def attributes(self, *operands: Struct | None) -> dict[str, Any]:
         return {**super().attributes(), **self.geometry.attributes(self.activation)}
@@ -108,20 +140,30 @@ class Dense(_Dense):
             super().layer(instances, x, weight)._replace(activated=self.activation.name is not None)
         )
 
-    def workspace(self, instances: int, x: Struct, weight: Struct, bias: Any) -> int:
+    def workspace(self, instances: int, x: Struct, weight: Struct, *others: Any) -> int:
         return self.packed_bytes(instances, x, weight, False)
 
-    def preference(self, instances: int, x: Struct, weight: Struct, bias: Any) -> str | None:
-        return reason_for_xla(self.layer(instances, x, weight), Pass.FPROP)
+    def which(self, instances: int, x: Struct, weight: Struct, bias: Any) -> tuple[Layer, Pass]:
+        return self.layer(instances, x, weight), Pass.FPROP
 
-    def plain(self, x: jax.Array, weight: jax.Array, bias: Any) -> Arrays:
+    def plain(self, x: jax.Array, weight: jax.Array, bias: Any, *sources: Any) -> Arrays:
         def affine(x: jax.Array, weight: jax.Array, bias: Any) -> jax.Array:
             return plain.add_bias(self.linear(x, weight), bias, self.geometry)
 
-        before = plain.in_working_type(affine, x, weight, bias)
-        return [self.activation.apply(before), before if self.saves else None]
+        before = plain.in_working_type(affine, self.prologue(x, *sources), weight, bias)
+        return [
+            self.with_sources(self.activation.apply(before), *sources),
+            before if self.saves else None,
+        ]
 
-    def forward(self, run: Run, operands: Arrays, wanted: Sequence[bool]) -> tuple[Arrays, Any]:
+    def is_bilinear(self, *filled: bool) -> bool:
+        return len(filled) == 3 and not (self.activation.name or self.input_activation.name)
+
+    def unfused(self, run: Run, *operands: Any) -> Arrays:
+        y, _ = run(dataclasses.replace(self, activation=Activation()), *operands)
+        return [self.activation.rounded(y), None]
+
+    def forward(self, run: Run, operands: Arrays) -> tuple[Arrays, Any]:
         x, weight, _ = operands
         y, before = run(
             dataclasses.replace(self, saves=self.activation.name is not None), *operands
@@ -130,12 +172,18 @@ class Dense(_Dense):
 
     def backward(self, run: Run, saved: Arrays, cotangents: Arrays, wanted: Arrays) -> Arrays:
         (x, weight, before), dy = saved, cotangents[0]
-        if before is not None:
-            wide = accumulator(dy.dtype)
-            dy = jax.vjp(self.activation.apply, before.astype(wide))[1](dy.astype(wide))[0].astype(
-                dy.dtype
-            )
-        activated = before is not None
+        return self.gradients(run, x, weight, self.through_activation(before, dy), wanted)
+
+    def through_activation(self, before: Any, dy: jax.Array) -> jax.Array:
+        if before is None:
+            return dy
+        return beside("the derivative of activation", _pulled_back, self.activation, before, dy)
+
+    def gradients(
+        self, run: Run, x: jax.Array, weight: jax.Array, dy: jax.Array, wanted: Arrays
+    ) -> Arrays:
+        """Given the cotangent of the sums."""
+        activated = self.activation.name is not None
         if (
             wanted[0]
             and wanted[1]
@@ -167,25 +215,26 @@ class InputGradient(_Dense):
             self.geometry.ordered(dy.shape[0], self.groups * weight.shape[1], self.length), dy.dtype
         )
 
-    def signature(self, dy: Struct, weight: Struct, bias: Any) -> Signature:
+    def signature(self, dy: Struct, weight: Struct, bias: Any, *sources: Any) -> Signature:
         return Signature(
-            [self.signal, _WEIGHT, _BIAS], [Result(*self.input_of(dy, weight), self.signal)]
+            [self.signal, _WEIGHT, _BIAS, *[self.signal] * len(sources)],
+            [Result(*self.input_of(dy, weight), self.signal)],
         )
 
-    def workspace(self, instances: int, dy: Struct, weight: Struct, bias: Any) -> int:
+    def workspace(self, instances: int, dy: Struct, weight: Struct, *others: Any) -> int:
         return self.packed_bytes(instances, dy, weight, True)
 
-    def preference(self, instances: int, dy: Struct, weight: Struct, bias: Any) -> str | None:
-        layer = self.layer(instances, self.input_of(dy, weight), weight)
-        return reason_for_xla(layer, Pass.DGRAD)
+    def which(self, instances: int, dy: Struct, weight: Struct, bias: Any) -> tuple[Layer, Pass]:
+        return self.layer(instances, self.input_of(dy, weight), weight), Pass.DGRAD
 
-    def plain(self, dy: jax.Array, weight: jax.Array, bias: Any) -> Arrays:
+    def plain(self, dy: jax.Array, weight: jax.Array, bias: Any, *sources: Any) -> Arrays:
         def transpose(dy: jax.Array, weight: jax.Array, bias: Any) -> jax.Array:
-            x = jnp.zeros_like(dy, shape=self.input_of(dy, weight).shape)
+            x = zeros_like(dy, self.input_of(dy, weight).shape)
             (dx,) = jax.vjp(lambda x: self.linear(x, weight), x)[1](dy)
             return plain.add_bias(dx, bias, self.geometry)
 
-        return [plain.in_working_type(transpose, dy, weight, bias)]
+        dx = plain.in_working_type(transpose, self.prologue(dy, *sources), weight, bias)
+        return [self.with_sources(dx, *sources)]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -196,8 +245,15 @@ class DenseTranspose(InputGradient):
 
     upsamples: bool = dataclasses.field(default=True, kw_only=True)
 
+    def is_bilinear(self, *filled: bool) -> bool:
+        return len(filled) == 3 and not self.input_activation.name
+
     def backward(self, run: Run, saved: Arrays, cotangents: Arrays, wanted: Arrays) -> Arrays:
-        (x, weight, _), (dy,) = saved, cotangents
+        return self.gradients(run, saved[0], saved[1], cotangents[0], wanted)
+
+    def gradients(
+        self, run: Run, x: jax.Array, weight: jax.Array, dy: jax.Array, wanted: Arrays
+    ) -> Arrays:
         for_weight = WeightGradient(*self.shared, wanted[1], None, upsamples=True)
         return [
             wanted[0] and run(Dense(*self.shared, upsamples=True), dy, weight, None)[0],
@@ -228,15 +284,15 @@ class WeightGradient(_Dense):
         sums = math.prod(self.weight.shape) + (self.weight.shape[0] if self.bias else 0)
         return native.wgrad_workspace(windows, bounded(instances * sums), x.dtype.itemsize == 8)
 
-    def preference(self, instances: int, x: Struct, dy: Struct) -> str | None:
-        return reason_for_xla(self.layer(instances, x, self.weight), Pass.WGRAD)
+    def which(self, instances: int, x: Struct, dy: Struct) -> tuple[Layer, Pass]:
+        return self.layer(instances, x, self.weight), Pass.WGRAD
 
     def plain(self, x: jax.Array, dy: jax.Array) -> Arrays:
         def correlate(x: jax.Array, dy: jax.Array) -> jax.Array:
-            weight = jnp.zeros_like(dy, shape=self.weight.shape)
+            weight = zeros_like(dy, self.weight.shape)
             return jax.vjp(functools.partial(self.linear, x), weight)[1](dy)[0]
 
-        wide = dy.astype(accumulator(dy.dtype))
+        x, wide = self.prologue(x), dy.astype(accumulator(dy.dtype))
         if plain.is_mixed(x, self.weight):
             x, dy = x.astype(wide.dtype), wide
         return [
@@ -247,7 +303,7 @@ class WeightGradient(_Dense):
 
 @dataclasses.dataclass(frozen=True)
 class Backward(_Dense):
-    """Takes (x, weight, dy), and gives the results of `InputGradient` and `WeightGradient`."""
+    """Takes (x, weight, dy, residual?), and gives what `InputGradient` and `WeightGradient` do."""
 
     target = "jax_ops_dense_backward_v1"
 
@@ -259,20 +315,29 @@ class Backward(_Dense):
             WeightGradient(*self.shared, Struct(weight.shape, weight.dtype), self.bias),
         )
 
-    def signature(self, x: Struct, weight: Struct, dy: Struct) -> Signature:
-        sums = self.halves(x, weight)[1].signature(x, dy).results
-        return Signature([self.signal, _WEIGHT, self.signal], [Result(*x, self.signal), *sums])
+    def can_share(self, slot: int) -> bool:
+        return super().can_share(slot) and not (slot == 0 and self.input_activation.name)
 
-    def workspace(self, instances: int, x: Struct, weight: Struct, dy: Struct) -> int:
+    def signature(self, x: Struct, weight: Struct, dy: Struct, *residual: Any) -> Signature:
+        sums = self.halves(x, weight)[1].signature(x, dy).results
+        return Signature(
+            [self.signal, _WEIGHT, *[self.signal] * (1 + len(residual))],
+            [Result(*x, self.signal), *sums],
+        )
+
+    def workspace(
+        self, instances: int, x: Struct, weight: Struct, dy: Struct, *residual: Any
+    ) -> int:
         first, second = self.halves(x, weight)
         return max(first.workspace(instances, dy, weight, None), second.workspace(instances, x, dy))
 
-    def preference(self, instances: int, x: Struct, weight: Struct, dy: Struct) -> str | None:
-        return reason_for_xla(self.layer(instances, x, weight), Pass.BACKWARD)
+    def which(self, instances: int, x: Struct, weight: Struct, dy: Struct) -> tuple[Layer, Pass]:
+        return self.layer(instances, x, weight), Pass.BACKWARD
 
-    def plain(self, x: jax.Array, weight: jax.Array, dy: jax.Array) -> Arrays:
+    def plain(self, x: jax.Array, weight: jax.Array, dy: jax.Array, residual: Any = None) -> Arrays:
         first, second = self.halves(x, weight)
-        return [*first.plain(dy, weight, None), *second.plain(x, dy)]
+        dx = self.with_sources(first.plain(dy, weight, None)[0], residual, x)
+        return [dx, *second.plain(self.prologue(x), dy)]
 
 
 def call_for(

@@ -8,13 +8,16 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jax_ops._conv import plain
+from jax_ops._conv import halo, plain
 from jax_ops._conv.dense import bias_gradient
 from jax_ops._conv.geometry import Activation, Geometry
+from jax_ops._conv.neighbours import Neighbours
 from jax_ops._conv.trim import pad_length
 from jax_ops._core.call import fill, present
 from jax_ops._core.extension import native
 from jax_ops._core.kernel import (
+    HALOS,
+    LENGTH,
     Arrays,
     Axes,
     Kernel,
@@ -26,6 +29,7 @@ from jax_ops._core.kernel import (
     accumulator,
 )
 from jax_ops._core.lowering import bounded
+from jax_ops._core.zeros import zeros_like
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,11 +41,22 @@ class _Depthwise(Kernel):
     activation: Activation
 
     def labels(self) -> list[Axes]:
-        signal = self.geometry.ordered(0, "channel", None)
-        return [signal, ("channel", None), ("channel",), signal, (0, None)]
+        signal, state = (self.geometry.ordered(0, "channel", length) for length in (LENGTH, HALOS))
+        return [signal, ("channel", None), ("channel",), state, (0, LENGTH)]
+
+    def halo(self, *operands: Any) -> int | None:
+        if operands[0] is None:
+            return None
+        channels = operands[0].shape[self.geometry.channel_axis]
+        return halo.positions(self, self.geometry, channels, *operands)
 
     def attributes(self, *operands: Struct | None) -> dict[str, Any]:
         return self.geometry.attributes(self.activation)
+
+    def partial_bytes(self, sums: int, x: Struct, dy: Struct) -> int:
+        length = max(bounded(signal.shape[self.geometry.length_axis]) for signal in (x, dy))
+        positions = min(bounded(x.shape[0]) * length, 1 << 62)
+        return native.depthwise_workspace(positions, sums, x.dtype.itemsize == 8)
 
     def convolve(self, *operands: Any) -> jax.Array:
         """The output, unrounded."""
@@ -68,7 +83,7 @@ class Depthwise(_Depthwise):
         labels = self.labels()
         y = Result(self.geometry.out_shape(x.shape, *weight.shape), x.dtype, labels[0])
         return Signature(
-            labels, [y, Result(state.shape, x.dtype, labels[0]) if self.step else None]
+            labels, [y, Result(state.shape, x.dtype, labels[3]) if self.step else None]
         )
 
     def plain(self, x: jax.Array, weight: jax.Array, bias: Any, state: Any, taps: Any) -> Arrays:
@@ -77,16 +92,32 @@ class Depthwise(_Depthwise):
             following = lax.slice_in_dim(jnp.concatenate([state, x], axis), 1, None, 1, axis)
         return [self.convolve(x, weight, bias, state, taps), following]
 
+    def with_halos(self, run: Run, count: int, operands: Arrays) -> Arrays:
+        x, weight, bias, state, taps = operands
+        states = halo.Halos(self.geometry, count, x, Neighbours()).states(state)
+        return run(self, x, weight, bias, states, taps)
+
+    def is_bilinear(self, *filled: bool) -> bool:
+        return not (self.activation.name or self.step)
+
+    def unfused(self, run: Run, x: jax.Array, *others: Any) -> Arrays:
+        y, _ = run(Depthwise(self.geometry, Activation()), x, *others)
+        return [self.activation.rounded(y), run(self, x, *others)[1] if self.step else None]
+
+    def undoes_activation(self, width: int, state: Any, taps: Any) -> bool:
+        """The backward kernels for a long stride or filter take none, so it is undone unrounded."""
+        is_long = width >= native.least_long_width and state is None and taps is None
+        return is_long or min(self.geometry.stride, width) > native.tiled_stride
+
     def backward(self, run: Run, saved: Arrays, cotangents: Arrays, wanted: Arrays) -> Arrays:
         dy, dfollowing = cotangents
         gradients: list[Any] = [None] * 4
         if dy is not None:
             activation, (x, weight, *others) = self.activation, saved
-            if activation.name and min(self.geometry.stride, weight.shape[1]) > native.tiled_stride:
-                # The kernels for a long stride take no activation, so it is undone here, unrounded.
+            if activation.name and self.undoes_activation(weight.shape[1], *others[1:]):
                 activation, x = Activation(), x.astype(accumulator(x.dtype))
                 before, _ = run(Depthwise(self.geometry, activation), x, weight, *others)
-                (dy,) = jax.vjp(self.activation.apply, before)[1](dy.astype(x.dtype))
+                dy = self.activation.pull_back(before, dy)
             kernel = DepthwiseBackward(self.geometry, activation, tuple(map(bool, wanted[:4])))
             gradients = list(run(kernel, x, weight, *others, dy))
         if dfollowing is not None:
@@ -124,13 +155,22 @@ class DepthwiseBackward(_Depthwise):
         chosen = [x.astype(wide) for x, wanted in zip(inputs, self.wanted, strict=True) if wanted]
         return fill(self.wanted, jax.vjp(of_wanted, *chosen)[1](dy.astype(wide)))
 
+    def with_halos(self, run: Run, count: int, operands: Arrays) -> Arrays:
+        x, weight, bias, state, *others = operands
+        ends = halo.Halos(self.geometry, count, x, Neighbours())
+        kernel = dataclasses.replace(
+            self, wanted=(*self.wanted[:3], self.wanted[0] or self.wanted[3])
+        )
+        dx, dweight, dbias, dstate = run(kernel, x, weight, bias, ends.states(state), *others)
+        if dstate is not None:
+            dstate, dend, _ = ends.gradients(state, dstate)
+            dx = dx if dx is None else ends.add(dx, dend)
+        return [dx, dweight, dbias, dstate if self.wanted[3] else None]
+
     def workspace(self, instances: int, *operands: Any) -> int:
-        x, dy = operands[0], operands[-1]
         sums = present(operands[slot] if self.wanted[slot] else None for slot in (1, 2))
-        length = max(bounded(signal.shape[self.geometry.length_axis]) for signal in (x, dy))
-        positions = min(bounded(x.shape[0]) * length, 1 << 62)
         count = sum(math.prod(parameter.shape) for parameter in sums)
-        return native.depthwise_workspace(positions, instances * count, x.dtype.itemsize == 8)
+        return self.partial_bytes(instances * count, operands[0], operands[-1])
 
 
 @dataclasses.dataclass(frozen=True)
@@ -157,10 +197,13 @@ class DepthwiseTranspose(_Depthwise):
     def workspace(self, instances: int, *operands: Any) -> int:
         return 0
 
+    def is_bilinear(self, *filled: bool) -> bool:
+        return True
+
     def plain(self, *operands: Any) -> Arrays:
         _, weight, bias, _, _, signal = operands
         wide = signal.astype(accumulator(signal.dtype))
-        zeros = jnp.zeros_like(wide, shape=self.out_shape(signal))
+        zeros = zeros_like(wide, self.out_shape(signal))
         (y,) = jax.vjp(lambda x: self.convolve(x, weight, None, None, None), zeros)[1](wide)
         return [plain.add_bias(y, bias, self.geometry), None, None, None]
 

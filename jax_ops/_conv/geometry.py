@@ -7,12 +7,23 @@ import jax
 import jax.numpy as jnp
 
 from jax_ops._core import plans
-from jax_ops._core.kernel import Shape
+from jax_ops._core.kernel import Shape, accumulator
 
 _T = TypeVar("_T", bound=Hashable)
 
 # In the order of the handlers' `activation` attribute.
-ACTIVATIONS = (None, "silu", "relu", "gelu", "gelu_tanh", "leaky_relu")
+ACTIVATIONS = (
+    None,
+    "silu",
+    "relu",
+    "gelu",
+    "gelu_tanh",
+    "leaky_relu",
+    "elu",
+    "tanh",
+    "sigmoid",
+    "snake",
+)
 
 
 class Activation(NamedTuple):
@@ -21,15 +32,28 @@ class Activation(NamedTuple):
 
     def apply(self, x: jax.Array) -> jax.Array:
         match self.name:
-            case "silu":
-                return jax.nn.silu(x)
-            case "relu":
-                return jax.nn.relu(x)
+            case "silu" | "relu" | "elu" | "tanh" | "sigmoid":
+                return getattr(jax.nn, self.name)(x)
             case "gelu" | "gelu_tanh":
                 return jax.nn.gelu(x, approximate=self.name == "gelu_tanh")
             case "leaky_relu":
                 return jnp.where(x >= 0, x, self.slope * x)
         return x
+
+    def rounded(self, x: jax.Array) -> jax.Array:
+        """Of x's type."""
+        return self.apply(x.astype(accumulator(x.dtype))).astype(x.dtype) if self.name else x
+
+    def pull_back(self, x: jax.Array, dy: jax.Array) -> jax.Array:
+        """Unrounded."""
+        wide = accumulator(dy.dtype)
+        return jax.vjp(self.apply, x.astype(wide))[1](dy.astype(wide))[0]
+
+    def as_input(self) -> dict[str, Any]:
+        """The attributes of a call that has it before the convolution."""
+        if self.name is None:
+            return {}
+        return {"input_activation": ACTIVATIONS.index(self.name), "input_slope": self.slope}
 
 
 class Geometry(NamedTuple):

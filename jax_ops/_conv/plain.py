@@ -10,7 +10,10 @@ from jax import lax
 
 from jax_ops._conv.geometry import Geometry
 from jax_ops._conv.trim import pad_length, trimmed, without_tail
+from jax_ops._core.bilinear import bilinear
 from jax_ops._core.kernel import Arrays, accumulator
+from jax_ops._core.platforms import by_platform
+from jax_ops._core.zeros import zeros_like
 
 # A wider depthwise kernel is summed in a loop, which compiles in constant time. A CPU turns to it
 # sooner, because its gradient of the unrolled sum keeps an array for each tap.
@@ -50,7 +53,7 @@ def in_working_type(
         return y, by_signal + by_others
 
     on_gpu = mixed if is_mixed(signal, *others) else narrow
-    return lax.platform_dependent(signal, *others, cuda=on_gpu, rocm=on_gpu, default=widely)
+    return by_platform(signal, *others, cuda=on_gpu, rocm=on_gpu, default=widely)
 
 
 def add_bias(y: jax.Array, bias: jax.Array | None, geometry: Geometry) -> jax.Array:
@@ -67,11 +70,36 @@ def breaks_groups(*arrays: jax.Array) -> bool:
     return any(mesh.shape[name] > 1 for mesh in meshes for name in mesh.auto_axes)
 
 
+def _tap_by_tap(
+    x: jax.Array, weight: jax.Array, geometry: Geometry, groups: int, precision: Any
+) -> jax.Array:
+    """A product of matrices for each tap, with the groups as its batch."""
+    axis, (outs, ins, width) = geometry.length_axis, weight.shape
+    shape = geometry.out_shape(x.shape, outs, width)
+    extent, at = (shape[axis] - 1) * geometry.stride + 1, geometry.channel_axis
+    x = pad_length(x, axis, geometry.low, geometry.high)
+    x = x.reshape(*x.shape[:at], groups, ins, *x.shape[at + 1 :])
+    weight = weight.reshape(groups, outs // groups, ins, width)
+    terms = [
+        jnp.einsum(
+            "nlgi,goi->nlgo" if geometry.channels_last else "ngil,goi->ngol",
+            lax.slice_in_dim(x, start, start + extent, geometry.stride, axis + (axis > at)),
+            weight[..., tap],
+            precision=precision,
+            preferred_element_type=accumulator(x.dtype),
+        )
+        for tap, start in enumerate(range(0, width * geometry.dilation, geometry.dilation))
+    ]
+    return sum(terms[1:], terms[0]).reshape(shape).astype(x.dtype)
+
+
 def _lax_convolution(
     x: jax.Array, weight: jax.Array, geometry: Geometry, groups: int, precision: Any, flat: bool
 ) -> jax.Array:
     """If not `flat`, as a 2-D convolution of height 1."""
     if groups > 1 and breaks_groups(x, weight):
+        if groups > weight.shape[2]:
+            return _tap_by_tap(x, weight, geometry, groups, precision)
         axis = geometry.channel_axis
         pairs = zip(jnp.split(x, groups, axis), jnp.split(weight, groups), strict=True)
         pieces = [_lax_convolution(*pair, geometry, 1, precision, flat) for pair in pairs]
@@ -126,40 +154,36 @@ def _on_cpu(
         jnp.moveaxis(inputs, axis, 0),
         weight.reshape(groups, outs, *weight.shape[1:]),
     )
-    y = jnp.zeros_like(x, shape=geometry.out_shape(x.shape, groups * outs, weight.shape[2]))
+    y = zeros_like(x, geometry.out_shape(x.shape, groups * outs, weight.shape[2]))
     return lax.scan(add_group, y, each)[0]
 
 
-def _at_once_on_cpu(x: jax.Array, weight: jax.Array, geometry: Geometry) -> jax.Array:
-    """A depthwise `_on_cpu`, whose loop can be 25 times slower than one convolution of all groups.
+def _in_turn_on_cpu(x: jax.Array, weight: jax.Array, *, geometry: Geometry) -> jax.Array:
+    return _on_cpu(x, weight, geometry, x.shape[geometry.channel_axis], lax.Precision.HIGHEST)
 
-    So the groups are done again in turn only if `x` has a NaN to let through. The loop still has
-    the faster derivatives.
+
+@functools.partial(jax.jit, static_argnames="geometry", inline=True)
+def _at_once_on_cpu(x: jax.Array, weight: jax.Array, *, geometry: Geometry) -> jax.Array:
+    """The loop of `_in_turn_on_cpu` can be 25 times slower than one convolution of all groups.
+
+    So the groups are done again in turn only if `x` has a NaN to let through.
     """
     axis, precision = geometry.channel_axis, lax.Precision.HIGHEST
-    groups = x.shape[axis]
-    in_turn = functools.partial(_on_cpu, geometry=geometry, groups=groups, precision=precision)
-    if _has_vast_padding(x, geometry):
-        return in_turn(x, weight)
+    x, own = without_tail(x, weight.shape[2], geometry)
+    groups, outs = x.shape[axis], weight.shape[0] // x.shape[axis]
 
-    @jax.custom_jvp
-    def convolve(x: jax.Array, weight: jax.Array) -> jax.Array:
-        x, own = without_tail(x, weight.shape[2], geometry)
-        outs = weight.shape[0] // groups
+    def redo(group: jax.Array, y: jax.Array) -> jax.Array:
+        inputs = lax.dynamic_slice_in_dim(x, group, 1, axis)
+        weights = lax.dynamic_slice_in_dim(weight, group * outs, outs)
+        part = _lax_convolution(inputs, weights, own, 1, precision, flat=True)
+        return lax.dynamic_update_slice_in_dim(y, part, group * outs, axis)
 
-        def redo(group: jax.Array, y: jax.Array) -> jax.Array:
-            inputs = lax.dynamic_slice_in_dim(x, group, 1, axis)
-            weights = lax.dynamic_slice_in_dim(weight, group * outs, outs)
-            part = _lax_convolution(inputs, weights, own, 1, precision, flat=True)
-            return lax.dynamic_update_slice_in_dim(y, part, group * outs, axis)
+    y = _lax_convolution(x, weight, own, groups, precision, flat=True)
+    return lax.fori_loop(0, jnp.where(jnp.isfinite(x).all(), 0, groups), redo, y)
 
-        y = _lax_convolution(x, weight, own, groups, precision, flat=True)
-        return lax.fori_loop(0, jnp.where(jnp.isfinite(x).all(), 0, groups), redo, y)
 
-    convolve.defjvps(
-        lambda dx, _, x, weight: in_turn(dx, weight), lambda dw, _, x, weight: in_turn(x, dw)
-    )
-    return convolve(x, weight)
+# JAX cannot see that this is bilinear, and the loop has the faster derivatives.
+_depthwise_on_cpu = bilinear("jax_ops_depthwise_on_cpu", _at_once_on_cpu, _in_turn_on_cpu)
 
 
 def dense(
@@ -169,7 +193,7 @@ def dense(
 
     def convolve(x: jax.Array, weight: jax.Array, geometry: Geometry) -> jax.Array:
         options = {"geometry": geometry, "groups": groups, "precision": precision}
-        return lax.platform_dependent(
+        return by_platform(
             x,
             weight,
             cpu=functools.partial(_on_cpu, **options),
@@ -230,7 +254,8 @@ def depthwise(
             if needs_slices or (is_light and geometry.stride <= _MAX_SLICED_STRIDE):
                 unrolled = _MAX_UNROLLED_ON_CPU * groups // outs
                 return _shifted_slices(x, weight, geometry, taps, max(unrolled, 1))
-            return _at_once_on_cpu(x, weight[:, None], geometry)
+            convolve = _in_turn_on_cpu if _has_vast_padding(x, geometry) else _depthwise_on_cpu
+            return convolve(x, weight[:, None], geometry=geometry)
 
         def on_gpu(x: jax.Array, weight: jax.Array) -> jax.Array:
             # cuDNN is slow on a dilated layer, and spreads a NaN to the channels beside it.
@@ -239,8 +264,6 @@ def depthwise(
             precision = lax.Precision.HIGHEST
             return _lax_convolution(x, weight[:, None], geometry, groups, precision, flat=False)
 
-        return lax.platform_dependent(
-            x, weight, cpu=on_cpu, cuda=on_gpu, rocm=on_gpu, default=slices
-        )
+        return by_platform(x, weight, cpu=on_cpu, cuda=on_gpu, rocm=on_gpu, default=slices)
 
     return trimmed(convolve, x, weight, geometry)

@@ -1,41 +1,21 @@
 """`conv_transpose1d`: the input gradient of the convolution that takes its output back to `x`."""
 
-import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal, overload
 
 import jax
-import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from jax_ops._conv import arguments as checks
-from jax_ops._conv.dense import DenseTranspose
-from jax_ops._conv.depthwise import DepthwiseTranspose
-from jax_ops._conv.geometry import Activation, Geometry
+from jax_ops._conv import keywords
+from jax_ops._conv.geometry import Geometry
+from jax_ops._conv.layer import Layer
+from jax_ops._conv.mesh import convolve
 from jax_ops._conv.precision import precision_of
+from jax_ops._conv.stream import convolve_chunk
 from jax_ops._core import arguments
-from jax_ops._core.autodiff import apply
-from jax_ops._core.kernel import Implementation
 
 _NAME = "conv_transpose1d"
-
-
-@functools.partial(jax.jit, static_argnums=(3, 4), inline=True)
-def _transpose(
-    x: jax.Array, weight: jax.Array, bias: Any, kernel: DenseTranspose, chosen: Implementation
-) -> jax.Array:
-    if x.ndim == 2:
-        return _transpose(x[None], weight, bias, kernel, chosen)[0]
-    is_dense = weight.shape[:2] != (kernel.groups, 1)
-    dtype = kernel.precision.working_type(x, weight, rounds_weight=is_dense)
-    signal, taps, offsets = checks.in_type(dtype, x, weight, bias)
-    if is_dense:
-        y = apply(kernel, signal, taps, offsets, implementation=chosen)[0]
-    else:
-        depthwise = DepthwiseTranspose(kernel.geometry, Activation(), kernel.length)
-        operands = None, jnp.squeeze(taps, 1), offsets, None, None, signal
-        y = apply(depthwise, *operands, implementation=chosen)[0]
-    return arguments.weakened(y.astype(x.dtype), arguments.are_weak(x, weight, bias))
 
 
 def _trims(padding: tuple[int, int] | str, excess: int) -> tuple[int, int]:
@@ -45,7 +25,29 @@ def _trims(padding: tuple[int, int] | str, excess: int) -> tuple[int, int]:
     return low, excess - low
 
 
+@overload
 def conv_transpose1d(
+    x: ArrayLike,
+    weight: ArrayLike,
+    bias: ArrayLike | None = ...,
+    *,
+    return_state: Literal[False] = ...,
+    **options: Any,
+) -> jax.Array: ...
+
+
+@overload
+def conv_transpose1d(
+    x: ArrayLike,
+    weight: ArrayLike,
+    bias: ArrayLike | None = ...,
+    *,
+    return_state: Literal[True],
+    **options: Any,
+) -> tuple[jax.Array, jax.Array]: ...
+
+
+def conv_transpose1d(  # type: ignore[misc]
     x: ArrayLike,
     weight: ArrayLike,
     bias: ArrayLike | None = None,
@@ -56,9 +58,14 @@ def conv_transpose1d(
     dilation: int | Sequence[int] = 1,
     groups: int = 1,
     data_format: str = "NCL",
+    input_activation: str | tuple[Any, ...] | None = None,
+    activation: str | tuple[str, float] | None = None,
+    residual: ArrayLike | slice | None = None,
+    initial_state: ArrayLike | None = None,
+    return_state: bool = False,
     precision: jax.lax.PrecisionLike = None,
     implementation: str | None = "auto",
-) -> jax.Array:
+) -> Any:
     """One-dimensional transposed convolution, as `torch.nn.functional.conv_transpose1d`.
 
     Args:
@@ -70,8 +77,10 @@ def conv_transpose1d(
         `"causal"` give a length of `L * stride`; the second trims on the right alone.
       output_padding: positions added on the right, fewer than `stride` or `dilation`.
       groups: divides `C`.
-      data_format: `"NCL"` or `"NLC"`.
-      precision: as in `conv1d`.
+      data_format, input_activation, activation, residual, precision: as in `conv1d`.
+      initial_state: the `(K - 1) * dilation // stride` inputs before this chunk, after their
+        activation, in `x`'s layout and type. It needs `padding="causal"`.
+      return_state: if true, the result is `(y, state)`.
       implementation: `"auto"`, `"cuda"` or `"xla"`.
 
     Returns:
@@ -82,18 +91,19 @@ def conv_transpose1d(
     checks.check_ranks(_NAME, x, weight, data_format, "[in channels, out channels / groups, width]")
     groups = arguments.integer(_NAME, "groups", groups, 1)
     channels, outs, width = weight.shape
-    if channels % groups:
-        raise ValueError(
-            f"{_NAME}: groups={groups} must divide the {channels} input channels of weight "
-            f"{weight.shape}."
-        )
-    checks.check_channels(_NAME, x, data_format, channels, f"weight {weight.shape}")
-    checks.check_bias(_NAME, bias, outs * groups)
+    reader = keywords.Reader(_NAME, x, data_format)
+    fits = lambda: groups == 1 and reader.fits(outs, width, bias)
+    with checks.minding_flax(fits, "weight[::-1].transpose(1, 2, 0)"):
+        if channels % groups:
+            raise ValueError(
+                f"{_NAME}: groups={groups} must divide the {channels} input channels of weight "
+                f"{weight.shape}."
+            )
+        reader.input(None, input_activation, None, channels, f"weight {weight.shape}")
+        checks.check_bias(_NAME, bias, outs * groups)
 
-    stride, dilation = (
-        checks.step(_NAME, "stride", stride),
-        checks.step(_NAME, "dilation", dilation),
-    )
+    stride = checks.step(_NAME, "stride", stride)
+    dilation = checks.step(_NAME, "dilation", dilation)
     extra = checks.step(_NAME, "output_padding", output_padding, 0)
     sides = checks.padding_of(_NAME, padding)
     if extra and isinstance(sides, str):
@@ -114,5 +124,21 @@ def conv_transpose1d(
             f"gives only {whole}. Trim fewer."
         )
     geometry = Geometry(stride, dilation, low, high - extra, data_format == "NLC")
-    kernel = DenseTranspose(geometry, groups, precision_of(_NAME, precision), whole - low - high)
-    return _transpose(x, weight, bias, kernel, arguments.implementation_of(_NAME, implementation))
+    layer = Layer(
+        geometry,
+        groups,
+        checks.activation_of(_NAME, activation),
+        precision_of(_NAME, precision),
+        arguments.implementation_of(_NAME, implementation),
+        transposed=True,
+    )
+    neighbours = reader.output(None, residual, None, outs * groups, whole - low - high)
+    return_state = arguments.flag(_NAME, "return_state", return_state)
+    if initial_state is None and not return_state:
+        return convolve(layer, x, weight, bias, neighbours)[0]
+    if (low, high - extra) != (0, excess):
+        raise ValueError(f'{_NAME}: a state needs padding="causal", got {padding!r}.')
+    kept = (width - 1) * dilation // stride
+    state = reader.state(initial_state, channels, kept, "(width - 1) * dilation // stride")
+    y, state = convolve_chunk(layer, kept, return_state, x, weight, bias, neighbours, state)
+    return (y, state) if return_state else y

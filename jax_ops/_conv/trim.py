@@ -12,17 +12,21 @@ import jax.numpy as jnp
 from jax import lax
 
 from jax_ops._conv.geometry import Geometry
+from jax_ops._core.zeros import zeros_like
 
 Convolve: TypeAlias = Callable[[jax.Array, jax.Array, Geometry], jax.Array]
 
 
 def pad_length(x: jax.Array, axis: int, low: int, high: int) -> jax.Array:
-    """Zero padding, or cropping, along one axis. A crop may reach into the other side's padding."""
+    """Zero padding, or cropping, along one axis. A crop may reach into the other side's padding.
+
+    The two are separate operations: XLA's partitioner drops a `lax.pad` that keeps the shape.
+    """
     if low == high == 0:
         return x
     length = x.shape[axis]
     if isinstance(length, int) and min(low, high) <= -length:
-        return jnp.zeros_like(x, shape=(*x.shape[:axis], length + low + high, *x.shape[axis + 1 :]))
+        return zeros_like(x, (*x.shape[:axis], length + low + high, *x.shape[axis + 1 :]))
     for part in (min, max) if isinstance(length, int) else (max, min):
         config = [(0, 0, 0)] * x.ndim
         config[axis] = (part(low, 0), part(high, 0), 0)
@@ -52,7 +56,7 @@ def trimmed(convolve: Convolve, x: jax.Array, weight: jax.Array, geometry: Geome
     axis, width = geometry.length_axis, weight.shape[-1]
     length, shape = x.shape[axis], geometry.out_shape(x.shape, weight.shape[0], width)
     if 0 in shape or 0 in x.shape:
-        return jnp.zeros_like(x, shape=shape)
+        return zeros_like(x, shape)
     low, high = geometry.low, geometry.high
     if not isinstance(length, int) or not isinstance(width, int):
         if min(low, high) < 0 or max(low, high) > (width - 1) * geometry.dilation:
@@ -60,7 +64,7 @@ def trimmed(convolve: Convolve, x: jax.Array, weight: jax.Array, geometry: Geome
         return convolve(x, weight, geometry)
     outputs, taps = _meeting(length, width, geometry)
     if not outputs or not taps:
-        return jnp.zeros_like(x, shape=shape)
+        return zeros_like(x, shape)
     low -= outputs.start * geometry.stride + taps.start * geometry.dilation
     high -= (shape[axis] - outputs.stop) * geometry.stride + (width - taps.stop) * geometry.dilation
     y = convolve(

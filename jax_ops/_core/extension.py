@@ -12,7 +12,6 @@ from typing import Any
 import jax
 
 _NAME = "jax_ops._native"
-_MIN_DRIVER = 13000
 _MIN_CAPABILITY = 8.0
 
 
@@ -60,21 +59,50 @@ def local_gpus() -> list[Any]:
         return []
 
 
+def cuda_version(number: int) -> str:
+    return f"CUDA {number // 1000}.{number % 1000 // 10}"
+
+
+def machine_code(capability: str) -> str | None:
+    """What the module holds for such a GPU. None if the driver must compile its PTX."""
+    major, minor = map(int, capability.split("."))
+    best = max((n for n in native.machine_code if 10 * major <= n <= 10 * major + minor), default=0)
+    return "sm_90a" if best == 90 else f"sm_{best}" if best else None
+
+
+def _obstacle_of(device: Any, driver: int) -> str | None:
+    if float(device.compute_capability) < _MIN_CAPABILITY:
+        return (
+            f"{device.device_kind} has compute capability {device.compute_capability}, "
+            f"under {_MIN_CAPABILITY}"
+        )
+    # Machine code runs under any driver of its toolkit's major version, but PTX does not.
+    toolkit, has = native.toolkit_version, f"the driver supports {cuda_version(driver)}"
+    if driver // 1000 < toolkit // 1000:
+        return (
+            f"{has}, but jax-ops was built with {cuda_version(toolkit)}. Install its wheel, which "
+            "serves CUDA 12.0 and newer, or build it with JAX_OPS_TOOLKIT set to an older toolkit"
+        )
+    if driver < toolkit and not machine_code(device.compute_capability):
+        return (
+            f"{has}, but this build has only PTX for {device.device_kind}, which takes "
+            f"{cuda_version(toolkit)}. Update the driver, or build jax-ops on this machine"
+        )
+    return None
+
+
 def cuda_obstacle() -> str | None:
     """Why the kernels cannot run on this machine's GPUs, if they cannot. No GPU is no obstacle."""
     if not native.device_targets:
         return "jax-ops was built without CUDA"
-    if not (devices := local_gpus()):
-        return None
-    version = native.driver_version()
-    if version < _MIN_DRIVER:
-        return f"the driver supports CUDA {version // 1000}.{version % 1000 // 10}, not 13.0"
-    for device in devices:
-        if float(device.compute_capability) < _MIN_CAPABILITY:
-            return (
-                f"{device.device_kind} has compute capability {device.compute_capability}, "
-                f"under {_MIN_CAPABILITY}"
-            )
+    found = (_obstacle_of(device, native.driver_version()) for device in local_gpus())
+    return next(filter(None, found), None)
+
+
+def parameter_obstacle() -> str | None:
+    """Why a kernel with over 4 KiB of parameters cannot run, if it cannot."""
+    if native.device_targets and local_gpus() and native.driver_version() < 12010:
+        return "a driver of CUDA 12.0 has no room for this kernel's parameters"
     return None
 
 

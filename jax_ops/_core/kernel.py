@@ -13,8 +13,10 @@ Arrays: TypeAlias = Sequence[Any]  # of jax.Array, with None in each slot that i
 Implementation: TypeAlias = Literal["auto", "cuda", "xla"]
 
 # One label for each axis. Axes with the same label may be cut across devices together. An axis
-# labelled None, or of size 1, stays whole. Label 0 is the batch, the one that Auto meshes cut.
+# labelled None, or of size 1, stays whole. Label 0 is the batch.
 Axes: TypeAlias = tuple[Hashable, ...]
+# The labels of an axis whose pieces each need a `halo` of the piece before, and of those halos.
+LENGTH, HALOS = "length", "halos"
 
 
 class Struct(NamedTuple):
@@ -22,6 +24,10 @@ class Struct(NamedTuple):
 
     shape: Shape
     dtype: np.dtype
+
+
+def struct_of(x: Any) -> Struct:
+    return Struct(x.shape, x.dtype)
 
 
 class Result(NamedTuple):
@@ -54,6 +60,11 @@ def accumulator(dtype: Any) -> np.dtype:
     return np.dtype(np.float32) if np.dtype(dtype).itemsize < 4 else np.dtype(dtype)
 
 
+def are_positive(*sizes: Any) -> bool:
+    """Whether no size is 0 or symbolic."""
+    return all(isinstance(size, int) and size > 0 for size in sizes)
+
+
 def cut_shape(shape: Shape, cuts: Mapping[Hashable, Cut]) -> Shape:
     """One piece of a shape whose axes are labelled with their numbers."""
     return tuple(size // cuts[i].pieces if i in cuts else size for i, size in enumerate(shape))
@@ -73,6 +84,10 @@ class Kernel:
     # some of them is expanded first.
     broadcasts_instances: ClassVar[bool] = False
     has_plans: ClassVar[bool] = False  # to choose from, which `plans` can then name
+    # The slots of the operands that it is linear in, and whose values no derivative reads.
+    linear_in: ClassVar[tuple[int, ...]] = ()
+    # The workspace is the last result, unless the call has gained others since it was released.
+    workspace_slot: ClassVar[int | None] = None
 
     def signature(self, *operands: Any) -> Signature:
         raise NotImplementedError
@@ -91,6 +106,10 @@ class Kernel:
     def can_share(self, slot: int) -> bool:
         return True
 
+    def in_place(self, *filled: bool) -> dict[int, int]:
+        """For each operand that the call overwrites, by slot, the result that it becomes."""
+        return {}
+
     def obstacle(self, *operands: Any) -> str | None:
         """Why these operands take the plain path under every `implementation`, if they do."""
         return None
@@ -98,6 +117,10 @@ class Kernel:
     def preference(self, instances: int, *operands: Any) -> str | None:
         """Why `"auto"` leaves these operands to XLA on CUDA, if it does."""
         return None
+
+    def fused(self, *filled: bool) -> Sequence[str]:
+        """For `explain`: the neighbours that it takes in, given which slots are filled."""
+        return ()
 
     def host_target(self) -> str | None:
         """The custom call that `"auto"` makes on CPU, if any."""
@@ -107,12 +130,29 @@ class Kernel:
         """The call for one piece, given its pieces of the operands."""
         return self, operands
 
-    def forward(self, run: "Run", operands: Arrays, wanted: Sequence[bool]) -> tuple[Arrays, Any]:
-        """The results under differentiation, and what `backward` needs.
+    def halo(self, *operands: Any) -> int | None:
+        """The positions that a piece needs of the one before it, if LENGTH may be cut."""
+        return None
 
-        `wanted` marks the operands whose gradients may be asked for.
-        """
-        return run(self, *operands), operands
+    def with_halos(self, run: "Run", count: int, operands: Arrays) -> Arrays:
+        """The results, instance axes included, from a `run` that cuts LENGTH into `count`."""
+        raise NotImplementedError
+
+    def evaluate(self, run: "Run", operands: Arrays) -> Arrays:
+        """The results. A kernel that is made of others has no custom call, and runs those."""
+        return run(self, *operands)
+
+    def unfused(self, run: "Run", *operands: Any) -> Arrays:
+        """What `evaluate` gives, from plain JAX and bilinear kernels. A tangent is made of this."""
+        return self.evaluate(run, operands)
+
+    def is_bilinear(self, *filled: bool) -> bool:
+        """Whether it multiplies its signals with operand 1, adds operand 2, and does no more."""
+        return False
+
+    def forward(self, run: "Run", operands: Arrays) -> tuple[Arrays, Any]:
+        """The results under differentiation, and what `backward` needs."""
+        return self.evaluate(run, operands), operands
 
     def backward(
         self, run: "Run", saved: Any, cotangents: Arrays, wanted: Sequence[Struct | None]

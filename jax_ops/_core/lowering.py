@@ -12,8 +12,8 @@ from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 from jax.interpreters import mlir
 
-from jax_ops._core import extension, sharding
-from jax_ops._core.call import Call
+from jax_ops._core import auto_mesh, extension, platforms, sharding
+from jax_ops._core.call import Call, present
 from jax_ops._core.kernel import Arrays
 
 # Stands in for a symbolic size when a workspace is sized: the query then gives its bound.
@@ -29,7 +29,7 @@ def _warn_once(obstacle: str) -> None:
     warnings.warn(f"jax_ops is using plain JAX instead of its kernels: {obstacle}", stacklevel=1)
 
 
-def _is_symbolic(avals: Sequence[Any]) -> bool:
+def is_symbolic(avals: Sequence[Any]) -> bool:
     return any(not isinstance(size, int) for aval in avals for size in aval.shape)
 
 
@@ -51,25 +51,25 @@ def choose_path(call: Call, operands: Sequence[Any], results: Sequence[Any], pla
     obstacle = None
     if platform == "cuda":
         instances = math.prod(call.instances(operands))
-        if not strict and (reason := kernel.preference(instances, *structs)):
+        if not strict and not call.partition and (reason := kernel.preference(instances, *structs)):
             return Path(None, reason)
         obstacle = extension.cuda_obstacle()
     elif not strict:
         target = kernel.host_target() if platform == "cpu" else None
     elif not (platform == "cpu" and extension.is_emulated(kernel.target)):
         obstacle = f"the program is being lowered for {platform}"
-    if target and operands[0].sharding.mesh.manual_axes and _is_symbolic(results):
+    if target and operands[0].sharding.mesh.manual_axes and is_symbolic(results):
         obstacle = "JAX cannot give a custom call a symbolic shape inside shard_map"
     return Path(None, obstacle, blocked=True) if obstacle else Path(target)
 
 
-def _auto_devices(ctx: Any) -> int:
-    """The number of devices over which XLA is free to partition this call."""
-    for aval in ctx.avals_in:
+def auto_devices(avals: Sequence[Any]) -> int | None:
+    """The number of devices over which XLA is free to partition a call, if its operands say."""
+    for aval in avals:
         mesh = aval.sharding.mesh
         if not mesh.empty:
             return math.prod(mesh.shape[name] for name in mesh.auto_axes)
-    return getattr(ctx.module_context.axis_context, "num_devices", 1)
+    return None
 
 
 def _attribute(value: Any) -> Any:
@@ -90,39 +90,46 @@ def _fenced(values: Arrays) -> Arrays:
 
 def _custom_call(ctx: Any, operands: Arrays, call: Call, target: str) -> Arrays:
     structs, instances = call.structs(ctx.avals_in), call.instances(ctx.avals_in)
-    outputs = list(ctx.avals_out)
-    result_slots = [result is not None for result in call.signature(ctx.avals_in).results]
-
-    # A partitioned call has a workspace for each instance, so that it is cut with the data.
-    leading = instances if call.partitioned else ()
-    sharers = 1 if call.partitioned else math.prod(instances)
-    size = call.kernel.workspace(sharers, *structs)
-    if size is not None:
-        result_slots.append(size > 0)
-    if size:
-        outputs.append(jax.core.ShapedArray((*leading, size), np.dtype(np.uint8)))
+    buffers, slot = call.buffers(ctx.avals_in)
+    outputs, at = list(ctx.avals_out), len(present(buffers[:slot]))
+    scratch = [jax.core.ShapedArray(*x) for x in present(buffers[slot : slot + 1])]
+    outputs[at:at] = scratch
 
     options: dict[str, Any] = {}
-    if call.partitioned:
-        shapes = ([aval.shape for aval in avals] for avals in (ctx.avals_in, outputs))
-        options["extra_attributes"] = {
-            "mhlo.frontend_attributes": mlir.ir_attribute({"num_batch_dims": str(len(instances))}),
-            "sdy.sharding_rule": ir.Attribute.parse(
-                sharding.sharding_rule(len(instances), *shapes)
-            ),
+    if updated := call.kernel.in_place(*call.slots):
+        options["operand_output_aliases"] = {
+            sum(call.slots[:operand]): len(present(buffers[:result]))
+            for operand, result in updated.items()
         }
     attributes = {
         "operand_slots": call.slots,
-        "result_slots": tuple(result_slots),
+        "result_slots": tuple(x is not None for x in buffers),
         **call.kernel.attributes(*structs),
     }
+    if call.partition:
+        sides = ctx.avals_in, outputs
+        places = [list(call.partition.operands), list(call.partition.results)]
+        places[1][at:at] = [(0,) * len(places[0][0])] * len(scratch)
+        attributes["merged"] = tuple(place for side in places for own in side for place in own)
+        if halos := call.partition.halos:
+            attributes["uncut"] = halos.axis, instances[halos.axis]
+            attributes |= {"halo_operands": halos.operands, "halo_results": halos.results}
+        options["operand_layouts"], options["result_layouts"] = (
+            [auto_mesh.layout(own, aval.ndim)[::-1] for own, aval in zip(*pair, strict=True)]
+            for pair in zip(places, sides, strict=True)
+        )
+        rule = auto_mesh.sharding_rule(len(instances), *([x.shape for x in s] for s in sides))
+        options["extra_attributes"] = {
+            "mhlo.frontend_attributes": mlir.ir_attribute({"num_batch_dims": str(len(instances))}),
+            "sdy.sharding_rule": ir.Attribute.parse(rule),
+        }
     fenced = _fenced if target == call.kernel.target else list
     results = jax.ffi.ffi_lowering(target, **options)(
         ctx.replace(avals_out=outputs),
         *fenced(operands),
         **{name: _attribute(value) for name, value in attributes.items()},
     )
-    return fenced(list(results)[: len(ctx.avals_out)])
+    return fenced([*results[:at], *results[at + len(scratch) :]])
 
 
 def lower(ctx: Any, *operands: Any, call: Call, platform: str, bind: sharding.Execute) -> Arrays:
@@ -135,11 +142,16 @@ def lower(ctx: Any, *operands: Any, call: Call, platform: str, bind: sharding.Ex
     if blocked:
         _warn_once(reason)
     if target is None:
-        return mlir.lower_fun(call.plain)(ctx, *operands)
-    devices = _auto_devices(ctx)
-    if devices > 1 and not call.partitioned and not _is_symbolic([*ctx.avals_in, *ctx.avals_out]):
-        pieces = sharding.auto_pieces(call, ctx.avals_in, devices)
-        if pieces > 1 or call.instance_axes:
-            grouped = lambda *xs: sharding.over_auto_axes(bind, call, xs, pieces)
+        with platforms.lowering_for(platform):
+            return mlir.lower_fun(call.plain)(ctx, *operands)
+    devices = auto_devices(ctx.avals_in) or getattr(
+        ctx.module_context.axis_context, "num_devices", 1
+    )
+    # XLA forgets which buffers are the same when it partitions a call.
+    is_whole = call.partition or call.kernel.in_place(*call.slots)
+    if devices > 1 and not is_whole and not is_symbolic([*ctx.avals_in, *ctx.avals_out]):
+        pieces = auto_mesh.choose_pieces(call, ctx.avals_in, devices)
+        if pieces or call.instance_axes:
+            grouped = lambda *xs: auto_mesh.over_auto_axes(bind, call, xs, pieces, devices)
             return mlir.lower_fun(grouped)(ctx, *operands)
     return _custom_call(ctx, operands, call, target)

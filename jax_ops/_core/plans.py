@@ -4,35 +4,20 @@ import contextlib
 import itertools
 import math
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
-import numpy as np
 
+from jax_ops._core import gpus
 from jax_ops._core.call import Call, fill, present
-from jax_ops._core.extension import local_gpus, native
-from jax_ops._core.kernel import Kernel, Struct
+from jax_ops._core.extension import native
+from jax_ops._core.gpus import Gpu
+from jax_ops._core.kernel import Kernel, Struct, struct_of
 
 # Of an H100 under load, on random data.
 CYCLES_OF_MICROSECOND = 1620
 
 _wish = jax.make_user_context("")
-
-
-class Gpu(NamedTuple):
-    name: str
-    shared_bytes: int  # the most that a block may use
-    is_hopper: bool
-
-
-H100 = Gpu("an H100 (assumed)", 227 << 10, True)
-
-
-def gpu_at_hand() -> Gpu:
-    for device in local_gpus():
-        is_hopper = device.compute_capability == "9.0"
-        return Gpu(device.device_kind, device.shared_memory_per_block_optin, is_hopper)
-    return H100
 
 
 def forcing(wish: str) -> contextlib.AbstractContextManager[Any]:
@@ -54,13 +39,7 @@ def call_of(kernel: Kernel, *slots: Struct | None) -> tuple[Call, list[Struct]]:
 
 def buffers(call: Call, operands: Sequence[Any]) -> tuple[list[Any], list[Any]]:
     """The operands and the results as the handler sees them, with None in the empty slots."""
-    instances = call.instances(operands)
-    made = (Struct(instances + y.shape, y.dtype) for y in call.results(operands))
-    results = fill(call.signature(operands).results, made)
-    size = call.kernel.workspace(math.prod(instances), *call.structs(operands))
-    if size is not None:
-        results.append(Struct((size,), np.dtype(np.uint8)) if size else None)
-    return fill(call.slots, (Struct(x.shape, x.dtype) for x in operands)), results
+    return fill(call.slots, (Struct(x.shape, x.dtype) for x in operands)), call.buffers(operands)[0]
 
 
 def direct(call: Call, operands: Sequence[Any], addresses: Iterable[int] | None = None) -> Any:
@@ -75,12 +54,26 @@ def direct(call: Call, operands: Sequence[Any], addresses: Iterable[int] | None 
 
 def route(call: Call, operands: Sequence[Any], gpu: Gpu) -> list[Any]:
     """The plans that would run in turn. Each has a `label` and estimated `cycles`."""
-    return native.plans(call.kernel.target, direct(call, operands), *gpu[1:], False)
+    return native.plans(call.kernel.target, direct(call, operands), native.Gpu(*gpu[1:]), False)
+
+
+def estimate(call: Call, operands: Sequence[Any]) -> float:
+    """Microseconds on the GPU at hand, were it as large as the one that XLA was timed on."""
+    steps = route(call, operands, gpus.at_hand().at_tuned_size())
+    return sum(step.cycles for step in steps) / CYCLES_OF_MICROSECOND
+
+
+def microseconds(kernel: Kernel, *slots: Any) -> float:
+    """The same, and infinite if no plan can run the call."""
+    try:
+        return estimate(*call_of(kernel, *(x if x is None else struct_of(x) for x in slots)))
+    except ValueError:
+        return math.inf
 
 
 def candidates(call: Call, operands: Sequence[Any], gpu: Gpu) -> list[Any]:
     """Every plan that could run the call alone."""
-    return native.plans(call.kernel.target, direct(call, operands), *gpu[1:], True)
+    return native.plans(call.kernel.target, direct(call, operands), native.Gpu(*gpu[1:]), True)
 
 
 def name_of(label: str) -> str:

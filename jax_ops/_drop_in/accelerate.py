@@ -76,9 +76,10 @@ def _module(module: Any, implementation: Implementation) -> Any:
 def accelerate(fn: _F, *, implementation: str | None = "auto") -> _F:
     """`fn`, with its 1-D `lax` convolutions replaced by this package's. Experimental.
 
-    It looks inside `jit`, `scan`, `while_loop`, `cond`, `checkpoint` and `shard_map`, and folds in
-    a zero padding just before a convolution and a bias just after it. The rest stays as it is, and
-    `explain(fn, *args)` says why. Put `grad` and `jit` outside: `jit(grad(accelerate(loss)))`.
+    It looks inside `jit`, control flow, `checkpoint`, `shard_map` and custom derivative rules, and
+    folds in the pads, activations, gates, biases, residuals and slices around a convolution. The
+    rest stays as it is, and `explain(fn, *args)` says why. Put `grad` and `jit` outside:
+    `jit(grad(accelerate(loss)))`.
 
     Args:
       fn: a function that JAX can trace, or a Flax NNX or Equinox module or its method. NNX objects

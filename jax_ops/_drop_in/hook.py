@@ -10,8 +10,18 @@ from jax import lax
 from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import DTypeLike
 
+from jax_ops._conv.neighbours import Neighbours
 from jax_ops._core import arguments
-from jax_ops._drop_in.translate import Convolution, is_convolution, obstacle
+from jax_ops._drop_in.accelerate import accelerate
+from jax_ops._drop_in.translate import (
+    Convolution,
+    aval_of,
+    is_basic,
+    is_convolution,
+    obstacle,
+    placed,
+    through_basic,
+)
 
 
 def conv_general_dilated(
@@ -33,8 +43,8 @@ def conv_general_dilated(
     """`jax.lax.conv_general_dilated`, for the argument of that name in Flax's `Conv` layers.
 
     A 1-D floating-point convolution, with any dimension numbers, becomes `conv1d` or, if it has an
-    `lhs_dilation`, `conv_transpose1d`. Anything else goes to `lax`, or is an error under
-    `implementation="cuda"`.
+    `lhs_dilation`, `conv_transpose1d`. So does a 2-D one whose kernel is `(K, 1)` or `(1, K)`.
+    Anything else goes to `lax`, or is an error under `implementation="cuda"`.
     """
     chosen = arguments.implementation_of("conv_general_dilated", implementation)
     original = functools.partial(
@@ -53,8 +63,15 @@ def conv_general_dilated(
     # Tracing the original leaves it to `lax` to check the arguments and spell them one way.
     (eqn,) = filter(is_convolution, jax.make_jaxpr(original)(lhs, rhs).eqns)
     reason = obstacle(eqn)
+    if reason is None and not is_basic(eqn):
+        spelled = functools.partial(through_basic, eqn)
+        return accelerate(spelled, implementation=chosen)(jnp.asarray(lhs), jnp.asarray(rhs))
     if reason is None:
-        return Convolution.of(eqn).apply(jnp.asarray(lhs), jnp.asarray(rhs), None, chosen)
+        (y,), _ = Convolution.of(eqn).apply(
+            jnp.asarray(lhs), jnp.asarray(rhs), None, Neighbours(), chosen
+        )
+        sharding = aval_of(eqn.outvars[0]).sharding
+        return placed(y, sharding.spec, sharding)
     if chosen == "cuda":
         raise ValueError(
             f'conv_general_dilated: implementation="cuda" cannot be used for lhs {lhs.shape} and '

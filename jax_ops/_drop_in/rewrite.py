@@ -2,21 +2,24 @@
 
 import functools
 import weakref
+from collections.abc import Iterator
 from typing import Any
 
 import jax
-import jax.numpy as jnp
-from jax import lax
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn
+from jax.extend import linear_util
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Var, jaxpr_as_fun, jaxprs_in_params
 
+from jax_ops._conv.checkpoint import AsForLax
 from jax_ops._core.autodiff import PLAIN_PREFIX
 from jax_ops._core.kernel import Implementation
-from jax_ops._drop_in import patterns
-from jax_ops._drop_in.translate import Convolution
+from jax_ops._drop_in import modules, patterns, translate
+from jax_ops._drop_in.replacement import replacement
 
-# The other primitives that hold a jaxpr may transpose it or differentiate it forwards, and a
-# `custom_vjp` allows neither.
-_ENTERED = {"jit", "scan", "while", "cond", "remat2", "shard_map", "closed_call", "eval_jaxpr"}
+# The primitives whose jaxprs are known to be programs like any other.
+_ENTERED = {
+    *("jit", "scan", "while", "cond", "remat2", "shard_map", "closed_call", "eval_jaxpr"),
+    *("custom_jvp_call", "custom_vjp_call", "custom_linear_solve"),
+}
 
 # JAX finds compiled programs by the identity of their jaxprs, so each is rewritten only once.
 # None stands for "unchanged": a value that held its own key would never be collected.
@@ -40,22 +43,80 @@ def rewrite(jaxpr: Any, implementation: Implementation) -> Any:
     return jaxpr if known[implementation] is None else known[implementation]
 
 
+def _swaps(
+    found: patterns.Found, outputs: Any, implementation: Implementation
+) -> dict[JaxprEqn, list[JaxprEqn]]:
+    """What takes the place of each equation that changes."""
+    swaps = dict(found.rerouted)
+    for match in found.matches:
+        swaps |= {eqn: [] for var in match.results if (eqn := found.graph.maker(var))}
+        swaps[match.anchor] = [replacement(match, implementation)]
+    covered = {eqn for match in found.matches for eqn in match.covered}
+    used = {atom for atom in outputs if isinstance(atom, Var)}
+    for eqn in reversed(found.graph.eqns):
+        if eqn in covered and used.isdisjoint(eqn.outvars):
+            swaps.setdefault(eqn, [])
+        used.update(
+            atom for own in swaps.get(eqn, [eqn]) for atom in own.invars if isinstance(atom, Var)
+        )
+    return {
+        eqn: [new for part in parts for new in swaps.get(part, [part])]
+        for eqn, parts in found.graph.parts.items()
+        if any(part in swaps for part in parts)
+    }
+
+
 def _rewrite(jaxpr: Any, implementation: Implementation) -> Any:
-    swaps: dict[JaxprEqn, list[JaxprEqn]] = {}
-    for match in patterns.matches(jaxpr):
-        # The replacement goes where the `add` was, since the bias may be made just before it.
-        eqns = [*match.before, match.eqn, *match.after]
-        swaps.update({eqn: [] for eqn in eqns})
-        swaps[eqns[-1]] = _replacement(match, implementation)
+    found = patterns.find(jaxpr)
+    swaps = _swaps(found, jaxpr.outvars, implementation) if found else {}
     for eqn in filter(enters, jaxpr.eqns):
         if eqn not in swaps and (changed := _nested(eqn, implementation)):
-            swaps[eqn] = [eqn.replace(params={**eqn.params, **changed})]
+            swaps[eqn] = [eqn.replace(params=eqn.params | changed | _rules(eqn, implementation))]
     if not swaps:
         return None
     eqns = [new for eqn in jaxpr.eqns for new in swaps.get(eqn, [eqn])]
     if isinstance(jaxpr, Jaxpr):
         return jaxpr.replace(eqns=eqns)
     return jaxpr.replace(jaxpr=jaxpr.jaxpr.replace(eqns=eqns))
+
+
+def _convolutions(eqn: JaxprEqn) -> Iterator[JaxprEqn]:
+    yield from [eqn] * translate.is_convolution(eqn)
+    for jaxpr in jaxprs_in_params(eqn.params):
+        for inner in jaxpr.eqns:
+            yield from _convolutions(inner)
+
+
+def _rules(eqn: JaxprEqn, implementation: Implementation) -> dict[str, Any]:
+    """The functions among `eqn`'s parameters, for when its jaxprs have changed."""
+
+    def traced(rule: Any, *zeros: bool) -> tuple[Any, ...]:
+        jaxpr, *rest = rule.call_wrapped(*zeros)
+        return rewrite(jaxpr, implementation), *rest
+
+    def untraced(rule: Any, *args: Any) -> Any:
+        puts = []
+
+        def tracers() -> list[jax.Array]:
+            is_tracer = lambda leaf: isinstance(leaf, jax.core.Tracer)
+            values, put = modules.take(rule.call_wrapped(*args), is_tracer)
+            puts.append(put)
+            return values
+
+        values = jaxpr_as_fun(rewrite(jax.make_jaxpr(tracers)(), implementation))()
+        return puts[0](values)
+
+    if eqn.primitive.name == "remat2" and (policy := eqn.params["policy"]):
+        return {"policy": AsForLax(policy, tuple(_convolutions(eqn)))}
+    return {
+        name: linear_util.wrap_init(functools.partial(wrap, rule), debug_info=rule.debug_info)
+        for name, wrap in (
+            ("jvp_jaxpr_fun", traced),
+            ("fwd_jaxpr_thunk", traced),
+            ("bwd", untraced),
+        )
+        if (rule := eqn.params.get(name))
+    }
 
 
 def _nested(eqn: JaxprEqn, implementation: Implementation) -> dict[str, Any]:
@@ -65,10 +126,10 @@ def _nested(eqn: JaxprEqn, implementation: Implementation) -> dict[str, Any]:
     def visit() -> None:
         for name, value in eqn.params.items():
             old = value if isinstance(value, tuple) else (value,)
-            if all(isinstance(part, Jaxpr | ClosedJaxpr) for part in old):
-                new = tuple(rewrite(part, implementation) for part in old)
+            if all(isinstance(part, Jaxpr | ClosedJaxpr | None) for part in old):
+                new = tuple(part and rewrite(part, implementation) for part in old)
                 if any(a is not b for a, b in zip(old, new, strict=True)):
-                    changed[name] = new if isinstance(value, tuple) else new[0]
+                    changed[name] = getattr(value, "_make", tuple)(new) if old is value else new[0]
 
     if eqn.primitive.name != "shard_map":
         visit()
@@ -86,45 +147,3 @@ def _nested(eqn: JaxprEqn, implementation: Implementation) -> dict[str, Any]:
         )
         jax.make_jaxpr(scope)()
     return changed
-
-
-@functools.partial(jax.jit, static_argnums=(0, 1, 2))
-def _accelerated(
-    convolution: Convolution,
-    view: Any,
-    implementation: Implementation,
-    x: jax.Array,
-    weight: jax.Array,
-    bias: Any = None,
-) -> jax.Array:
-    if x.shape != view.shape:
-        x = lax.reshape(
-            x, view.shape, out_sharding=view.sharding if any(view.sharding.spec) else None
-        )
-    if bias is not None:
-        bias = jnp.squeeze(bias).reshape(-1)
-    return convolution.apply(x, weight, bias, implementation)
-
-
-def _replacement(match: patterns.Match, implementation: Implementation) -> list[JaxprEqn]:
-    eqn, (low, high) = match.eqn, match.padding
-    convolution = Convolution.of(eqn)
-    convolution = convolution._replace(
-        padding=(convolution.padding[0] + low, convolution.padding[1] + high)
-    )
-    padded: Any = eqn.invars[0].aval
-    shape = list(padded.shape)
-    shape[convolution.axes.lhs_spec[2]] -= low + high
-    view = padded.update(shape=tuple(shape))
-
-    operands = [match.x, eqn.invars[1], *([] if match.bias is None else [match.bias])]
-    with eqn.ctx.manager:
-        call = functools.partial(_accelerated, convolution, view, implementation)
-        (traced,) = jax.make_jaxpr(call)(*(atom.aval for atom in operands)).eqns
-    eqns = [
-        traced.replace(invars=operands, outvars=eqn.outvars, source_info=eqn.source_info),
-        *match.after[:-1],
-    ]
-    if match.after:
-        eqns[-1] = eqns[-1].replace(outvars=match.after[-1].outvars)
-    return eqns

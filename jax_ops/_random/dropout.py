@@ -31,6 +31,7 @@ from jax_ops._random import stream
 class Dropout(stream.RandomKernel):
     operator = "dropout"
     target = "jax_ops_dropout_v1"
+    linear_in = (2, 4)
 
     dtype: np.dtype  # of the result
     rate: float  # unless it is an operand
@@ -68,7 +69,7 @@ class Dropout(stream.RandomKernel):
         shape = x.shape[x.ndim - len(self.strides) :]
         return self, [key, self.origin(shape, cuts, origin), x, *others]
 
-    def forward(self, run: Run, operands: Arrays, wanted: Sequence[bool]) -> tuple[Arrays, Any]:
+    def forward(self, run: Run, operands: Arrays) -> tuple[Arrays, Any]:
         key, origin, _, rate, _ = operands
         return run(self, *operands), (key, origin, rate)
 
