@@ -347,6 +347,7 @@ def causal_conv1d(
     segments=False,
     state=True,
     ragged=False,
+    gated=False,
     activation=None,
     implementation="cuda",
     fine=None,
@@ -370,8 +371,13 @@ def causal_conv1d(
     turn = (lambda a: a.swapaxes(1, 2)) if data_format == "NLC" else (lambda a: a)
 
     def function(x, w, b, before):
-        results = jax_ops.causal_conv1d(
-            turn(x),
+        # Both gates are signs, which the arrays around the call undo.
+        signs = np.random.default_rng(0).choice([-1, 1], (2, *shape)).astype(dtype)
+        options = dict(
+            input_slice=slice(channels), input_gate=slice(channels, None), gate=turn(signs[1])
+        )
+        y, final = jax_ops.causal_conv1d(
+            turn(jnp.concatenate([x * signs[0], signs[0]], 1) if gated else x),
             w,
             b,
             dilation=dilation,
@@ -383,8 +389,9 @@ def causal_conv1d(
             lengths=lengths if ragged else None,
             return_state=True,
             implementation=implementation,
+            **options if gated else {},
         )
-        return tuple(map(turn, results))
+        return turn(y) * signs[1] if gated else turn(y), turn(final)
 
     with allowing(dtype), _forcing(plan):
         results, gradients = value_and_gradients(function, [x, w, b, before], (dy, dfinal))

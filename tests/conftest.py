@@ -24,6 +24,9 @@ jax.config.update("jax_numpy_dtype_promotion", "strict")
 ON_GPU = jax.default_backend() == "gpu"
 # On the host, the suite spends most of its time compiling programs that run once.
 jax.config.update("jax_disable_most_optimizations", not ON_GPU)
+if not ON_GPU:
+    jax.config.update("jax_compilation_cache_dir", str(emulator.BUILD / "programs"))
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 
 hypothesis.settings.register_profile(
     "seeded",
@@ -65,11 +68,11 @@ def pytest_collection_finish():
 
 @pytest.fixture(autouse=True)
 def machine(request):
-    """The emulator's compute capability, and "reversed" if threads run from last to first."""
+    """The emulated GPU, "reversed" if threads run from last to first, and "old-driver"."""
     if not ON_GPU:
-        capability, *order = getattr(request, "param", "9.0").split()
-        emulator.set_gpu(capability)
-        emulator.set_reversed(order == ["reversed"])
+        model, *traits = getattr(request, "param", "H100").split()
+        emulator.set_gpu(model, "old-driver" in traits)
+        emulator.set_reversed("reversed" in traits)
 
 
 @pytest.fixture(autouse=True)

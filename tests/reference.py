@@ -17,6 +17,12 @@ def activation(name, x):
         return x, np.ones_like(x)
     if name == "relu":
         return np.maximum(x, 0), 1.0 * (x > 0)
+    if name == "elu":
+        return np.where(x > 0, x, np.expm1(np.minimum(x, 0))), np.exp(np.minimum(x, 0))
+    if name == "tanh":
+        return np.tanh(x), 1 - np.tanh(x) ** 2
+    if name == "sigmoid":
+        return special.expit(x), special.expit(x) * special.expit(-x)
     if name == "silu":
         gate, slope = special.expit(x), special.expit(x) * special.expit(-x)
     elif name == "gelu":

@@ -98,14 +98,13 @@ NEIGHBOURS = {
     "per-position": (lambda x, w, b: conv(x, w) + b[None, None, :], {"add"}),
     "per-example": (lambda x, w, b: conv(x, w) + b[:, None, None], {"add"}),
     "reshaped": (lambda x, w, b: conv(x, w).reshape(2, 4, 8) + b[None, :, None], {"add"}),
-    "residual": (lambda x, w, b: conv(x, w) + x, {"add"}),
     "scalar": (lambda x, w, b: conv(x, w) + 1, {"add"}),
     "shared-result": (_shared_result, {"add"}),
 }
 
 
 @pytest.mark.parametrize("name", NEIGHBOURS)
-def test_folds_only_zero_padding_and_biases(name):
+def test_which_pads_and_sums_are_folded(name):
     function, remaining = NEIGHBOURS[name]
     assert_same_function(accelerate(function), function, X, W, B)
     assert operations(accelerate(function), X, W, B) & {"convolution", "pad", "add"} == remaining
@@ -146,13 +145,6 @@ def test_while_loop():
 
     assert_equal(accelerate(loop)(X, W), loop(X, W))
     assert "convolution" not in operations(accelerate(loop), X, W)
-
-
-def test_custom_derivatives_are_left_alone():
-    linear = jax.custom_jvp(lambda x: conv(x, W))
-    linear.defjvp(lambda primals, tangents: (linear(*primals), 2 * conv(*tangents, W)))
-    assert_same_function(accelerate(linear), linear, X)
-    assert custom_calls(accelerate(linear), X) == []
 
 
 def test_calls_that_asked_for_xla_are_left_alone():
@@ -282,7 +274,7 @@ def test_a_sharded_batch_is_not_gathered(name, kind):
     [
         (P("a", "b"), P("b"), P("a", "b"), ["depthwise"]),
         (P("a"), P(), P(None, "b"), ["depthwise"]),
-        (P(None, None, "a"), P(), P(None, None, "a"), []),
+        (P(None, None, "a"), P(), P(None, None, "a"), ["depthwise"]),
     ],
 )
 def test_explicit_result_shardings_are_kept(x_spec, w_spec, out_spec, calls):

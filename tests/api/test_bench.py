@@ -55,6 +55,22 @@ def test_the_table_takes_the_best_spelling_by_direction_and_flags_a_missed_targe
     ]
 
 
+def test_a_block_is_held_to_its_target_and_its_fastest_peer():
+    times = {"ours": 120, "ours, direct": 90, "slices": 300, results.COMPILED_PEER: 110}
+    columns = {who: Column({"step": us}) for who, us in times.items()}
+    columns["ours"].outside_us["step"] = 30
+    row = Row("blocks", "unit", {"floor": [50], "target": [100]}, columns)
+    text = tables.markdown(Results(H100, {("blocks", "unit"): row}))
+    assert cells(text, "unit")[3:] == [
+        "120",
+        "25%",
+        "90.0",
+        "300",
+        "110",
+        "1.20 x target; 1.09 x peer",
+    ]
+
+
 def test_targets_are_shown_only_for_their_gpu():
     row = timed(facts={"target": [1, 1]}, ours=[5, 5])
     text = tables.markdown(Results(H100 | {"device": "CPU", "gpu": False}, {("cases", "x"): row}))

@@ -71,6 +71,8 @@ def run(call, operands, aliases):
 def is_in_place(call, operand, result):
     if "clip_backward" in call.target:
         return call.results[result].shape == call.operands[-1].shape
+    if "snake" in call.target:
+        return result == 0
     if "depthwise_v1" in call.target:
         return (operand, result) == (2, 1)  # the state of a step with no bias
     return any(name in call.target for name in ("clip", "dropout", "uniform"))
@@ -97,7 +99,7 @@ def test_a_shared_buffer_is_refused_unless_the_kernel_works_in_place(operator):
 @pytest.mark.gpu
 def test_a_call_is_rehearsed_before_its_program_starts():
     """That loads its kernels. A spoiled call shows it, in a branch that never runs."""
-    (call,) = calls_of(lambda x: jax_ops.clip(x, 0, 1), np.ones(4, F32))
+    (call,) = calls_of(lambda x: jax_ops.clip(x, 0, 1, implementation="cuda"), np.ones(4, F32))
 
     def program(attributes):
         bound = jax.ffi.ffi_call(call.target, jax.ShapeDtypeStruct((4,), F32))

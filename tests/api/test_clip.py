@@ -116,7 +116,9 @@ def test_python_integers_saturate(dtype, implementation):
 
 
 def test_constant_bounds_are_no_operands():
-    text = cuda_text(lambda x: jax_ops.clip(x, -0.5, np.float32(2)), jnp.ones(4))
+    text = cuda_text(
+        lambda x: jax_ops.clip(x, -0.5, np.float32(2), implementation="cuda"), jnp.ones(4)
+    )
     assert "@jax_ops_clip_v1(%0)" in text and "stablehlo.constant" not in text
 
 

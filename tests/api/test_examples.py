@@ -10,7 +10,7 @@ import pytest
 import safetensors.numpy
 
 import jax_ops
-from examples import language_model
+from examples import language_model, streaming_codec
 from tests import reference
 from tests.support import BF16, F32, custom_calls, normal, wide
 
@@ -163,3 +163,16 @@ def test_wav2vec2_names_what_it_cannot_read(wav2vec2, soundfile, tmp_path):
             wav2vec2.read_audio(tmp_path / f"{name}.wav")
     with pytest.raises(SystemExit, match=r"Cannot load .*config\.json"):
         wav2vec2.load(tmp_path)
+
+
+def test_the_codec_streams(capsys):
+    streaming_codec.main(["--seconds", "0.24"])
+    assert re.match(r"3 chunks of 80 ms.*\nThey differ from one call by", capsys.readouterr().out)
+
+
+def test_the_codec_notices_a_lost_state(monkeypatch):
+    codec = streaming_codec.codec
+    forgetful = lambda layers, weights, states, x: (states, codec(layers, weights, states, x)[1])
+    monkeypatch.setattr(streaming_codec, "codec", forgetful)
+    with pytest.raises(SystemExit, match="more than rounding"):
+        streaming_codec.main(["--seconds", "0.16"])

@@ -13,9 +13,10 @@ from jax import lax
 import jax_ops
 from jax_ops._conv.depthwise import Depthwise
 from jax_ops._conv.geometry import Activation, Geometry
-from jax_ops._core import autodiff, extension, plans
+from jax_ops._core import autodiff, extension, gpus
 from tests.cases.operators import OPERATORS
 from tests.support import F32, custom_calls, integers
+from tools.gpus import GPUS
 
 X, W = integers(0, (2, 4, 9)), integers(1, (4, 1, 3))
 depthwise = functools.partial(jax_ops.conv1d, groups=4, padding="same")
@@ -36,10 +37,6 @@ def conv(x, w):
     return lax.conv_general_dilated(x, w, (1,), "SAME", feature_group_count=4)
 
 
-with_own_rule = jax.custom_jvp(jax.jit(conv))
-with_own_rule.defjvps(None, None)
-
-
 def test_the_table():
     step = jax.value_and_grad(lambda w, x: depthwise(x, w).sum())
     table = jax_ops.explain(step, W, jax.ShapeDtypeStruct(X.shape, X.dtype))
@@ -56,7 +53,7 @@ def test_names_the_kernel_for_the_gpu_at_hand(monkeypatch):
     x, w = (jax.ShapeDtypeStruct(shape, jnp.bfloat16) for shape in [(64, 32, 8192), (32, 32, 3)])
     (row,) = rows(jax_ops.conv1d, x, w, padding=1)
     assert row["kernel on an H100 (assumed)"] == "sm90_resident_16bit fprop"
-    monkeypatch.setattr(plans, "gpu_at_hand", lambda: plans.Gpu("NVIDIA A100", 163 << 10, False))
+    monkeypatch.setattr(gpus, "at_hand", lambda: GPUS["A100"])
     (row,) = rows(jax_ops.conv1d, x, w, padding=1, implementation="cuda")
     assert row["kernel on NVIDIA A100"] == "multistage fprop"
 
@@ -73,7 +70,9 @@ def test_agrees_with_the_lowering(operator):
 def test_nested_and_repeated_calls():
     @jax.jit
     def block(x):
-        return lax.cond(x.sum() > 0, lambda x: jax_ops.clip(jax_ops.clip(x, 0), 1), jnp.negative, x)
+        return lax.cond(
+            x.sum() > 0, lambda x: jax_ops.clip(jax_ops.clip(x, x[0]), x[1]), jnp.negative, x
+        )
 
     def model(x, *, steps):
         step = jax.checkpoint(lambda x, _: (block(depthwise(x, W, implementation="xla")), None))
@@ -123,7 +122,7 @@ def test_a_flax_module_before_and_after_accelerate():
     assert columns(rows(model, X), "call", "why") == [
         (
             "lax.conv_general_dilated",
-            "accelerate would replace it with conv1d and fold in its padding and bias",
+            "accelerate would replace it with conv1d and fold in its bias and padding",
         )
     ]
     after = rows(jax_ops.accelerate(lambda model, x: model(x)), model, X)
@@ -136,7 +135,6 @@ def test_a_flax_module_before_and_after_accelerate():
     [
         (lambda x, w: lax.conv(x[None], x[None], (1, 1), "SAME"), "it is 2-D"),
         (lambda x, w: conv(x.astype(int), w.astype(int)), "no kernel convolves int32"),
-        (with_own_rule, "it is inside a custom_jvp"),
         (jax.grad(lambda x, w: conv(x, w).sum(), 1), "it has a batch_group_count"),
         (jax.grad(lambda x, w: lax.conv(x[:, :1], w, (1,), "SAME").sum(), 1), "it looks like a w"),
     ],
@@ -154,3 +152,23 @@ def test_nothing_to_list():
     assert jax_ops.explain(jnp.sin, X) == "No jax_ops calls and no lax convolutions."
     with pytest.raises(TypeError, match="explain: fn must be a function or a module, got 3"):
         jax_ops.explain(3)
+
+
+@pytest.mark.parametrize(
+    ("function", "path", "why"),
+    [
+        (lambda x: jax_ops.clip(x, 0, 1), "XLA", "XLA can fuse scalar and full-size bounds"),
+        (lambda x: jax_ops.clip(x, x.min(), -x), "XLA", "XLA can fuse scalar and full-size bounds"),
+        (lambda x: jax_ops.clip(x, x[0]), "kernel", "the default"),
+        (lambda x: jax_ops.split(x[..., :8], 8, 2), "XLA", "XLA can fuse up to 8 parts"),
+        (lambda x: jax_ops.split(x, 9, 2), "kernel", "the default"),
+    ],
+)
+def test_where_a_kernel_would_only_stop_fusion(function, path, why):
+    table = rows(jax.value_and_grad(lambda x: jax.tree.leaves(function(x))[0].sum()), X)
+    assert all(row["path"] == path and row["why"].startswith(why) for row in table[:2])
+
+
+def test_a_tangent_is_listed():
+    table = rows(lambda x, w: jax.jvp(lambda x: depthwise(x, w), [x], [x]), X, W)
+    assert ("conv1d (depthwise)", "jvp", "kernel") in columns(table, "call", "inside", "path")

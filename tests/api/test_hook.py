@@ -85,7 +85,7 @@ def test_negative_padding(spread):
     [
         ((1, 2, 5, 5), (3, 2, 2, 2), F32, {"strides": (1, 1)}, "2-D"),
         ((1, 2, 5), (3, 2, 2), np.complex64, {}, "complex64"),
-        ((1, 2, 5), (3, 2, 2), BF16, {"preferred_element_type": F32}, "gives float32"),
+        ((1, 2, 5), (3, 2, 2), BF16, {"preferred_element_type": np.float16}, "gives float16"),
         ((2, 2, 5), (4, 2, 2), F32, {"batch_group_count": 2}, "batch_group_count"),
         ((0, 2, 5), (3, 2, 2), F32, {}, "empty"),
         (

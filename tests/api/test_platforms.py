@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 import time
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -12,10 +13,11 @@ import pytest
 from jax.sharding import PartitionSpec as P
 
 import jax_ops
+from jax_ops._conv import prologue
 from jax_ops._core import extension, lowering
 from tests.cases.operators import OPERATORS
 from tests.lowered import calls_of
-from tests.support import F32, cuda_text
+from tests.support import BF16, F32, cuda_text
 
 each_operator = pytest.mark.parametrize("operator", OPERATORS, ids=str)
 
@@ -46,8 +48,22 @@ def test_one_trace_serves_every_platform(operator):
     assert not has_kernels(traced(operator, "xla"), "cuda")
 
 
+@pytest.mark.parametrize("groups", [1, 4])
+def test_a_cpus_lowering_traces_no_other_platforms_spelling(groups, monkeypatch):
+    spy = mock.Mock(wraps=jax.lax.platform_dependent)
+    monkeypatch.setattr(jax.lax, "platform_dependent", spy)
+    layer = jax.jit(lambda x, w: jax_ops.conv1d(x, w, groups=groups))
+    program = layer.trace(np.ones((2, 4, 9), BF16), np.ones((4, 4 // groups, 3), BF16))
+    program.lower(lowering_platforms=("cpu",))
+    assert not spy.called
+    program.lower(lowering_platforms=("tpu",))
+    assert spy.called
+
+
 def clipped(implementation):
-    return lambda x: jax_ops.clip(x, 0, 1, implementation=implementation)
+    """With a bound that is broadcast, so that "auto" takes the kernel."""
+    low = lambda x: np.zeros((2, *[1] * x.ndim), F32)
+    return lambda x: jax_ops.clip(x[None], low(x), 1, implementation=implementation).max(0)
 
 
 @pytest.mark.parametrize("implementation", ["auto", None, "AUTO"])
@@ -84,7 +100,7 @@ class Gpu:
 def with_gpus(monkeypatch):
     """Describes a machine with GPUs to the package."""
 
-    def describe(built=True, driver=13000, capabilities=("9.0",)):
+    def describe(built=True, driver=13000, capabilities=("9.0",), toolkit=13000):
         real = jax.local_devices
         gpus = [Gpu(capability) for capability in capabilities]
         monkeypatch.setattr(
@@ -93,6 +109,8 @@ def with_gpus(monkeypatch):
             lambda *args, **kw: gpus if kw == {"backend": "cuda"} else real(*args, **kw),
         )
         monkeypatch.setattr(extension.native, "driver_version", lambda: driver, raising=False)
+        monkeypatch.setattr(extension.native, "toolkit_version", toolkit, raising=False)
+        monkeypatch.setattr(extension.native, "machine_code", [80, 90, 100, 120], raising=False)
         monkeypatch.setattr(extension.native, "device_targets", {"any": None} if built else {})
 
     lowering._warn_once.cache_clear()
@@ -114,21 +132,54 @@ def assert_refused_or_one_warning(lower, cause):
     ("description", "cause"),
     [
         (dict(built=False), "built without CUDA"),
-        (dict(driver=12080), "driver supports CUDA 12.8, not 13.0"),
+        (
+            dict(driver=12080),
+            "supports CUDA 12.8, .* built with CUDA 13.0.* wheel.*JAX_OPS_TOOLKIT",
+        ),
+        (dict(driver=11080, toolkit=12090), "supports CUDA 11.8, .* built with CUDA 12.9"),
+        (
+            dict(driver=12080, toolkit=12090, capabilities=("9.0", "11.0")),
+            "only PTX for Test GPU, which takes CUDA 12.9",
+        ),
         (dict(capabilities=("9.0", "7.5")), "Test GPU has compute capability 7.5, under 8.0"),
     ],
-    ids=["build", "driver", "capability"],
+    ids=["build", "driver", "driver-of-wheel", "ptx", "capability"],
 )
 def test_a_gpu_that_cannot_run_the_kernels(with_gpus, description, cause):
     with_gpus(**description)
-    lower = lambda implementation, size: cuda_text(clipped(implementation), np.ones(size, F32))
+    lower = lambda implementation, size: cuda_text(clipped(implementation), np.ones(size + 1, F32))
     assert_refused_or_one_warning(lower, cause)
 
 
-@pytest.mark.parametrize("capability", ["8.0", "9.0", "10.0", "12.1"])
-def test_a_gpu_that_can(with_gpus, capability):
-    with_gpus(capabilities=[capability])
+@pytest.mark.parametrize(
+    ("capability", "driver", "code"),
+    [
+        ("8.0", 12000, "sm_80"),
+        ("8.9", 12020, "sm_80"),
+        ("9.0", 12000, "sm_90a"),
+        ("9.0", 13000, "sm_90a"),
+        ("10.3", 12080, "sm_100"),
+        ("12.1", 12080, "sm_120"),
+        ("11.0", 12090, None),
+        ("13.0", 14000, None),
+    ],
+)
+def test_a_gpu_that_can(with_gpus, capability, driver, code):
+    with_gpus(capabilities=[capability], driver=driver, toolkit=12090)
+    assert extension.machine_code(capability) == code
     assert "custom_call @jax_ops_clip" in cuda_text(clipped("auto"), np.ones(3, F32))
+
+
+@pytest.mark.parametrize(("driver", "has_room"), [(12000, False), (12010, True)])
+def test_sums_with_large_parameters_need_a_driver_of_cuda_12_1(with_gpus, driver, has_room):
+    with_gpus(driver=driver, toolkit=12090)
+    x = np.ones((2, 8, 64), F32)
+
+    def loss(low):
+        return jax_ops.clip(x, low[None, :, None]).sum()
+
+    assert ("@jax_ops_clip_backward" in cuda_text(jax.grad(loss), x[0, :, 0])) == has_room
+    assert (prologue.SnakeBackward(True).obstacle() is None) == has_room
 
 
 @pytest.mark.host
@@ -180,6 +231,8 @@ PINNED = {
     "jax_ops_reduce_v1": (1, 2, ""),
     "jax_ops_clip_v1": (3, 1, CLIP),
     "jax_ops_clip_backward_v1": (4, 6, CLIP),
+    "jax_ops_snake_v1": (3, 1, ""),
+    "jax_ops_snake_backward_v1": (5, 4, ""),
     "jax_ops_uniform_v1": (4, 1, "strides:i[] minval:f maxval:f"),
     "jax_ops_dropout_v1": (5, 2, "strides:i[] rate:f"),
     "jax_ops_split_v1": (1, 3, SPLIT),
@@ -190,6 +243,16 @@ PINNED = {
     "jax_ops_dense_backward_v1": (3, 4, DENSE),
     "jax_ops_depthwise_v1": (5, 2, CONVOLUTION),
     "jax_ops_depthwise_backward_v1": (6, 5, CONVOLUTION),
+}
+# The longer forms, with the slots and attributes of the neighbours.
+ACTIVATED = " input_activation:i input_slope:f"
+SLICED = CONVOLUTION + ACTIVATED + " slices:i[] channels:i"
+GROWN = {
+    "jax_ops_depthwise_v1": [(10, 5, SLICED), (13, 5, CONVOLUTION)],
+    "jax_ops_depthwise_backward_v1": [(14, 9, SLICED + " gradient_slices:i[]")],
+    "jax_ops_dense_v1": [(3, 3, DENSE + ACTIVATED), (5, 3, DENSE), (5, 3, DENSE + ACTIVATED)],
+    "jax_ops_dense_input_gradient_v1": [(5, 2, DENSE + ACTIVATED)],
+    "jax_ops_dense_backward_v1": [(4, 4, DENSE + ACTIVATED)],
 }
 PINNED_ON_HOST = {"jax_ops_host_split_v1", "jax_ops_host_join_v1"}
 
@@ -209,5 +272,5 @@ def test_their_slots_and_attributes_are_pinned(operator):
         slots = [len(attributes.pop(name)) for name in ("operand_slots", "result_slots")]
         assert all(value.dtype.itemsize == 8 for value in attributes.values())
         typed = {f"{name}:{v.dtype.kind}{'[]' * v.ndim}" for name, v in attributes.items()}
-        *pinned_slots, pinned = PINNED[target]
-        assert (slots, typed) == (pinned_slots, set(pinned.split())), target
+        forms = [PINNED[target], *GROWN.get(target, [])]
+        assert (slots, typed) in [(counts, set(names.split())) for *counts, names in forms], target

@@ -75,6 +75,8 @@ SUMS = {("all-reduce", "f32")}
         ("explicit", "bc", "auto"),
         ("explicit", "bc", "xla"),
         ("auto", "b", "cuda"),
+        ("auto", "c", "cuda"),
+        ("auto", "bc", "cuda"),
         ("auto", "b", "auto"),
         ("auto", "bc", "xla"),
     ],
@@ -169,12 +171,6 @@ def test_a_gradient_penalty(kind):
     assert collectives <= SUMS
 
 
-@each_operator
-def test_channels_on_an_auto_mesh_are_right(operator):
-    mesh, args, both = make_mesh("auto"), operator.inputs(F32), operator.value_and_gradients("cuda")
-    assert_same(run(mesh, both, *place(mesh, args, specs(operator, "bc")))[0], jax.jit(both)(*args))
-
-
 @pytest.mark.parametrize("operator", [o for o in OPERATORS if key not in o.others], ids=str)
 def test_inside_shard_map(operator):
     mesh, args, in_specs = make_mesh("explicit"), operator.inputs(F32), specs(operator, "b")
@@ -218,7 +214,7 @@ def conv_loss(x, w):
 @pytest.mark.parametrize(
     "in_specs", [(P("b"), P("b")), (P(None, None, "b"), P())], ids=["fsdp", "length"]
 )
-def test_layouts_that_need_a_gather_are_right(kind, in_specs):
+def test_gradients_have_their_operands_shardings(kind, in_specs):
     mesh, args = make_mesh(kind), [integers(0, (4, 8, 16)), integers(1, (8, 1, 3))]
     placed, gradient = place(mesh, args, in_specs), jax.grad(conv_loss, (0, 1))
     results, _, _ = run(mesh, gradient, *placed)

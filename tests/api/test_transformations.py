@@ -1,5 +1,6 @@
 """What holds for every operator under JAX's transformations."""
 
+import functools
 import itertools
 
 import jax
@@ -31,7 +32,7 @@ def test_eager_calls_and_no_jit(operator):
 def test_gradients_to_second_order(operator, implementation, x64):
     floats, rest = operator.parted(operator.inputs(F64))
     function = jax.jit(lambda *xs: operator.function(implementation)(*xs, *rest))
-    check_grads(function, jax.device_put(floats), order=2, modes=["rev"], eps=1e-6)
+    check_grads(function, jax.device_put(floats), order=2, modes=["fwd", "rev"], eps=1e-6)
 
 
 def test_one_trace_differentiated_for_each_argument_in_turn(operator):
@@ -54,12 +55,43 @@ def test_hessian_and_jacobian(operator):
     assert_same(*results)
 
 
-def test_forward_mode_needs_xla(operator):
-    first, *rest = operator.inputs(F32)
-    tangent = normal(9, first.shape)
-    _, change = jax.jvp(lambda x: operator.loss("xla")(x, *rest), [first], [tangent])
-    gradient = jax.grad(operator.loss("cuda"))(first, *rest)
-    np.testing.assert_allclose(change, np.vdot(gradient, tangent), rtol=1e-4)
+def test_forward_mode_in_each_argument(operator):
+    floats, rest = operator.parted(operator.inputs(F32))
+    tangents = [normal(9 + i, x.shape) for i, x in enumerate(floats)]
+
+    def changes(implementation):
+        def of_one(i, x):
+            return operator.function(implementation)(*floats[:i], x, *floats[i + 1 :], *rest)
+
+        return [
+            jax.jvp(functools.partial(of_one, i), [x], [dx])
+            for i, (x, dx) in enumerate(zip(floats, tangents, strict=True))
+        ]
+
+    assert_same(changes("cuda"), jax.jit(changes, static_argnums=0)("xla"))
+
+
+def test_jacfwd_linearize_and_jacfwd_of_a_gradient(operator):
+    floats, rest = operator.parted(operator.inputs(F32))
+
+    @functools.partial(jax.jit, static_argnums=0)
+    def results(implementation):
+        loss = lambda *xs: operator.loss(implementation)(*xs, *rest)
+        _, linear = jax.linearize(jax.checkpoint(loss), *floats)
+        mapped = lambda *xs: jax.vmap(lambda x: loss(x, *xs[1:]))(jnp.stack([xs[0], -xs[0]]))
+        return (
+            linear(*floats),
+            jax.linear_transpose(linear, *floats)(jnp.ones((), F32)),
+            jax.jvp(mapped, floats, floats),
+            jax.jacfwd(loss, operator.floats - 1)(*floats),
+            jax.jacfwd(jax.grad(loss), operator.floats - 1)(*floats).sum(0),
+        )
+
+    jax.tree.map(
+        lambda a, b: np.testing.assert_allclose(a, b, rtol=1e-4, atol=1e-3),
+        results("cuda"),
+        results("xla"),
+    )
 
 
 def test_scan_and_checkpoint(operator):

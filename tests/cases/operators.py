@@ -107,6 +107,36 @@ def _step(x, w, state, **kw):
     )
 
 
+def _gated(x, w, alpha, residual, state, **kw):
+    return jax_ops.causal_conv1d(
+        x,
+        w,
+        input_slice=slice(4),
+        input_activation=("snake", 2 + jnp.tanh(alpha)),
+        input_gate=slice(4, 8),
+        activation="silu",
+        gate=slice(8, 12),
+        residual=residual,
+        split=[1, 3],
+        initial_state=state,
+        return_state=True,
+        data_format="NLC",
+        **kw,
+    )
+
+
+def _unit(x, w, **kw):
+    return jax_ops.conv1d(
+        x, w, groups=2, padding=1, input_activation="tanh", residual=x, precision="highest", **kw
+    )
+
+
+def _snake(x, w, alpha, state, **kw):
+    options = dict(stride=2, padding="causal", initial_state=state, return_state=True)
+    snake = ("snake", alpha, 2 + jnp.tanh(alpha))
+    return jax_ops.conv1d(x, w, input_activation=snake, precision="highest", **options, **kw)
+
+
 def _uniform(low, high, key, **kw):
     return jax_ops.uniform(key, (low.shape[0], 4, 3), low.dtype, low - 9, high + 9, **kw)
 
@@ -142,6 +172,9 @@ OPERATORS = [
         "packed", _packed, ((8, 6, 4), (4, 3), (8, 2, 4)), "b.c c. b.c b. b", (segment_ids, lengths)
     ),
     Operator("step", _step, ((8, 4, 1), (4, 3), (8, 4, 2)), "bc. c. bc."),
+    Operator("gated", _gated, ((8, 5, 12), (4, 3), (4,), (8, 5, 4), (8, 2, 4)), "b.. .. . b.. b.."),
+    Operator("unit", _unit, ((8, 4, 5), (4, 2, 3)), "b.. ..."),
+    Operator("snake", _snake, ((8, 3, 4), (2, 3, 3), (3,), (8, 3, 2)), "b.. ... . b.."),
     Operator("dense", _dense, ((8, 4, 7), (8, 2, 3), (8,)), "b.. ... ."),
     Operator("dense-transposed", _transposed(1), ((8, 4, 3), (4, 2, 3), (2,)), "b.. ... ."),
     Operator("depthwise-transposed", _transposed(4), ((8, 4, 3), (4, 1, 3), (4,)), "bc. c.. c"),

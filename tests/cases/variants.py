@@ -6,7 +6,8 @@ import itertools
 import jax.numpy as jnp
 import numpy as np
 
-from tests import checks
+from tests import checks, fused
+from tests.fused import ARRAY
 from tests.support import BF16, F16, F32, F64, FLOATS
 
 case = functools.partial
@@ -21,7 +22,31 @@ def dense(plan, *shape, **options):
     return case(checks.conv1d, *shape, **dict(groups=1, padding=(1, 1), plan=plan) | options)
 
 
+def unit(plan, *shape, **options):
+    """Its backward pass takes the residual's gradient in too."""
+    usual = dict(groups=1, padding=(1, 1), input_activation="relu", residual=slice(None), plan=plan)
+    return case(fused.conv1d, *shape, **usual | options)
+
+
+def gated(plan, batch, channels, *shape, **options):
+    """With every neighbour that a depthwise kernel takes."""
+    spans = (slice(i * channels, (i + 1) * channels) for i in (1, 3, 0, 2))
+    named = dict(zip(("input_slice", "input_gate", "gate", "residual"), spans, strict=True))
+    usual = dict(
+        spare=3 * channels,
+        input_activation="snake",
+        activation="silu",
+        split=(4, channels - 4),
+        plan=plan,
+    )
+    return case(fused.conv1d, batch, channels, *shape, **named | usual | options)
+
+
 def multistage():
+    for dtype, data_format in itertools.product(NARROW, FORMATS):
+        yield unit(
+            "multistage", 2, 24, 136 + (dtype == F16), 3, dtype=dtype, data_format=data_format
+        )
     for tile, columns in enumerate([8, 32, 32, 48, 64, 128]):
         for index, dtype in enumerate(NARROW):
             options = dict(
@@ -45,6 +70,13 @@ def multistage():
 
 
 def sm90_specialized():
+    for dtype, data_format in itertools.product(NARROW, FORMATS):
+        options = dict(
+            dtype=dtype, data_format=data_format, activation="relu" if dtype == F16 else None
+        )
+        yield unit(
+            "sm90_specialized|multistage wgrad", 3, 42 if dtype == F16 else 40, 56, 3, **options
+        )
     for tile, columns in enumerate([16, 32, 32, 48, 64, 64, 96, 128, 128]):
         for seed, (dtype, data_format) in enumerate(
             [(F16, "NCL"), (BF16, "NLC"), (F32, FORMATS[tile % 2])]
@@ -56,6 +88,7 @@ def sm90_specialized():
 
 def sm90_resident_16bit():
     for dtype, data_format in itertools.product((F16, BF16), FORMATS):
+        yield unit("sm90_resident_16bit", 3, 24, 392, 3, dtype=dtype, data_format=data_format)
         for length in (131, 136):
             yield dense(
                 "sm90_resident_16bit@1", 3, 24, length, 3, dtype=dtype, data_format=data_format
@@ -66,6 +99,8 @@ def sm90_resident_tf32():
     for channels, data_format in itertools.product((24, 40, 72), FORMATS):
         options = dict(outs=24, padding=(0, 0), data_format=data_format)
         yield dense("sm90_resident_tf32@1", 2, channels, 132, 1, **options)
+        yield unit("sm90_resident_tf32", 2, channels, 132, 1, **options | dict(residual=ARRAY))
+        yield unit("sm90_resident_tf32", 2, channels, 132, 1, **options | dict(outs=None))
 
 
 def single_wave():
@@ -93,6 +128,8 @@ def one_channel_backward():
 
 
 def dense_general():
+    for dtype in NARROW:
+        yield unit("general", 2, 3, 50, 3, dtype=dtype)
     for dtype in FLOATS:
         yield dense("general", 2, 3, 50, 2, outs=5, stride=3, dtype=dtype, precision="highest")
 
@@ -105,9 +142,6 @@ def direct():
         yield case(
             checks.causal_conv1d, 2, 2, 304, 4, segments=True, dtype=dtype, plan="direct causal"
         )
-    for dtype, reach in itertools.product((F16, BF16), (3, 7)):
-        options = dict(padding=(reach, reach), dtype=dtype, plan="direct near")
-        yield case(checks.conv1d, 3, 2, 704, 2 * reach + 1, **options)
 
 
 def short_rows():
@@ -116,6 +150,12 @@ def short_rows():
 
 
 def register_window():
+    for dtype, tile in itertools.product(NARROW, range(2)):
+        lean = dict(
+            input_activation=None, input_gate=None, gate=None, residual=slice(12, 24), split=None
+        )
+        options = dict(padding=(3, 0), dtype=dtype, data_format="NLC") | ({} if tile else lean)
+        yield gated(f"register_window tile={tile}", 3, 12, 101, 4, **options)
     for dtype in NARROW:
         conv = functools.partial(case, checks.conv1d, dtype=dtype, data_format="NLC")
         plain = functools.partial(conv, plan="register_window plain")
@@ -136,6 +176,32 @@ def register_window():
 
 
 def warp_shuffle():
+    for dtype in NARROW:
+        for padding in [(3, 3), (7, 7)]:
+            yield gated("warp_shuffle", 2, 5, 304, sum(padding) + 1, padding=padding, dtype=dtype)
+        yield gated(
+            "warp_shuffle",
+            2,
+            5,
+            304,
+            12,
+            padding=(5, 6),
+            stride=2,
+            gate=ARRAY,
+            residual=ARRAY,
+            dtype=dtype,
+        )
+        yield case(
+            checks.causal_conv1d,
+            2,
+            2,
+            304,
+            4,
+            segments=True,
+            gated=True,
+            dtype=dtype,
+            plan="warp_shuffle",
+        )
     for dtype in NARROW:
         conv = functools.partial(case, checks.conv1d, 3, 2, dtype=dtype, plan="warp_shuffle")
         for padding, length in itertools.product([(3, 3), (7, 7), (15, 15)], (701, 704)):
@@ -159,19 +225,43 @@ def tiled():
 
 
 def sm90_banded():
+    for width, dtype, data_format in itertools.product((17, 31), (F16, BF16), FORMATS):
+        options = dict(
+            padding=(width // 2,) * 2, dtype=dtype, data_format=data_format, plan="sm90_banded"
+        )
+        yield case(fused.conv1d, 1, 8, 264, width, input_activation="glu", **options)
     for width, dtype, data_format in itertools.product((17, 31, 49, 121), (F16, BF16), FORMATS):
         options = dict(padding=(width // 2,) * 2, dtype=dtype, data_format=data_format)
         yield case(checks.conv1d, 1, 8, 264, width, plan="sm90_banded", **options)
+    for dtype in NARROW:
+        yield case(
+            checks.conv1d, 2, 2, 301, 150, padding=(99, 9), dtype=dtype, plan="sm90_banded long"
+        )
 
 
 def step():
+    for dtype in NARROW:
+        yield case(checks.causal_conv1d, 11, 6, 1, 3, gated=True, dtype=dtype)
     for dtype in FLOATS:
         yield case(checks.causal_conv1d, 6, 5, 1, 4, dtype=dtype)
         for width in (2, 3, 4):
-            yield case(checks.causal_conv1d, 5, 264, 1, width, dtype=dtype)
+            for segments in (False, True):
+                yield case(checks.causal_conv1d, 5, 264, 1, width, dtype=dtype, segments=segments)
 
 
 def depthwise_general():
+    for dtype, data_format in itertools.product(NARROW, FORMATS):
+        yield gated(
+            "general",
+            2,
+            5,
+            150,
+            3,
+            padding=(1, 3),
+            dilation=2,
+            dtype=dtype,
+            data_format=data_format,
+        )
     for dtype, data_format in itertools.product(FLOATS, FORMATS):
         options = dict(stride=3, dilation=2, padding=(7, 2), dtype=dtype, data_format=data_format)
         yield case(checks.conv1d, 2, 3, 150, 10, outs=6, activation="silu", **options)
@@ -200,6 +290,13 @@ def sums():
         yield case(checks.clip, (9, 37), -1, (9, 37), dtype)
     # So many partial sums that they are added as vectors.
     yield dense("sm90_resident_16bit@1", 33, 64, 64, 3, dtype=BF16)
+
+
+def snake():
+    shapes = [(2, 3, 64, "NCL"), (1, 5, 4099, "NCL"), (2, 8, 1250, "NLC"), (9, 3, 7, "NCL")]
+    for dtype, (*shape, data_format) in itertools.product(NARROW, [*shapes, (1, 7, 9, "NLC")]):
+        options = dict(dtype=dtype, data_format=data_format, input_activation="snake")
+        yield case(fused.conv1d, *shape, 1, groups=1, **options)
 
 
 def random():
@@ -236,7 +333,8 @@ CASES = {
     **{f"depthwise::{family.__name__}::": list(family()) for family in _DEPTHWISE},
     "dense::general::": list(dense_general()),
     "depthwise::general::": list(depthwise_general()),
-    "broadcast|clip|reduce": list(sums()),
+    "(?!.*snake)(broadcast|elementwise|reduce)": list(sums()),
+    ".*snake": list(snake()),
     "random": list(random()),
     "split": list(split()),
 }

@@ -45,7 +45,7 @@ def test_sums_are_rounded_once(case, fine):
 def is_tf32(case):
     given = case.keywords
     rounds = given.get("dtype", F32) == F32 and not given.get("precision")
-    return given.get("groups") == 1 and rounds
+    return case.func is checks.conv1d and given.get("groups") == 1 and rounds
 
 
 @pytest.mark.parametrize("case", list(filter(is_tf32, CASES)), ids=lambda case: case.func.__name__)

@@ -28,7 +28,7 @@ from tests.support import (
 
 def multistage(test):
     """With TMA and without."""
-    return pytest.mark.emulates("9.0", "8.6 reversed")(pytest.mark.forcing("multistage,")(test))
+    return pytest.mark.emulates("H100", "L4 reversed")(pytest.mark.forcing("multistage,")(test))
 
 
 FORMATS = ["NCL", "NLC"]
@@ -122,7 +122,7 @@ def test_lines_that_begin_in_the_middle_of_a_word(left, data_format):
 
 
 @pytest.mark.forcing("multistage")
-@pytest.mark.emulates("9.0", "9.0 reversed")
+@pytest.mark.emulates("H100", "H100 reversed")
 @pytest.mark.parametrize("data_format", FORMATS)
 def test_unaligned_lines_that_fill_their_stage(data_format):
     """A write past a line's end spoils the next line in only one order of the threads."""

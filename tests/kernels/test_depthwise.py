@@ -24,7 +24,7 @@ from tests.support import (
     value_and_gradients,
 )
 
-pytestmark = pytest.mark.emulates("9.0 reversed")
+pytestmark = pytest.mark.emulates("H100 reversed")
 
 FORMATS = ["NCL", "NLC"]
 ACTIVATIONS = [None, "silu", "relu", "gelu", "gelu_tanh", ("leaky_relu", 0.1)]

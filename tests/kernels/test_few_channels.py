@@ -9,7 +9,7 @@ from jax_ops._core.plans import forcing
 from tests import checks
 from tests.support import BF16, F16, F32, integers
 
-pytestmark = [pytest.mark.emulates("9.0 reversed"), pytest.mark.forcing("few_channels,")]
+pytestmark = [pytest.mark.emulates("H100 reversed"), pytest.mark.forcing("few_channels,")]
 
 FORMATS = ["NCL", "NLC"]
 WIDE = st.sampled_from([12, 24, 32, 36, 64, 72, 136, 300, 512, 532])

@@ -34,7 +34,7 @@ def conv(x, weight, dtype=BF16, **options):
 @pytest.mark.parametrize("seed", range(EXAMPLES))
 @pytest.mark.parametrize("family", huge.FAMILIES)
 def test_random_shapes(family, seed):
-    emulator.set_gpu(["9.0", "8.6"][seed % 2])
+    emulator.set_gpu(["H100", "L4", "MIG", "RTX-5090"][seed % 4])
     assert kernels_of(*huge.draw(random.Random(f"{family}{seed}"), family))
 
 
@@ -71,8 +71,8 @@ K, M = 2**10, 2**20
 NARROW = [
     ("short_rows", depthwise((2, 512 * M, 13), 3)),
     ("short_rows", depthwise((M, K, 13), 3)),
-    ("direct near", depthwise((4, 4 * K, M), 7)),
-    ("direct near", depthwise((K, 8 * K, K), 7)),
+    ("warp_shuffle", depthwise((4, 4 * K, M), 7)),
+    ("warp_shuffle", depthwise((K, 8 * K, K), 7)),
     ("direct spaced", depthwise((4, 4 * K, M), 3, dilation=64)),
     ("direct spaced", depthwise((K, 8 * K, K), 3, dilation=64)),
     ("direct causal", depthwise((4, 4 * K, M), 4, padding=(3, 0))),
@@ -110,7 +110,7 @@ def test_broadcasts_of_special_shapes(kernel, case):
 
 @pytest.mark.parametrize("data_format", ["NCL", "NLC"])
 @pytest.mark.parametrize("x", [(30, 256, 256 * K), (2, 512, M + 1), (64 * K, 512, 63)])
-@pytest.mark.forcing("sm90_specialized@1")
+@pytest.mark.forcing("sm90_specialized, multistage wgrad@1")
 def test_the_specialized_kernels_just_within_their_32_bits(x, data_format):
     case = conv(x, (x[1], x[1], 3), data_format=data_format)
     assert kernels_of(*case)

@@ -6,7 +6,7 @@ import pytest
 
 import jax_ops
 from bench.tuning import layers
-from jax_ops._core import plans
+from jax_ops._core import gpus, plans
 from tests import emulator
 from tests.support import BF16
 
@@ -14,7 +14,7 @@ LAYER = layers.Layer("", False, "bfloat16", 4, 1, 32, 32, 256, 3, 1, 1, 1, 1, Fa
 X, W = np.ones((4, 32, 256), BF16), np.ones((32, 32, 3), BF16)
 
 
-def labels(name="fprop", gpu=plans.H100):
+def labels(name="fprop", gpu=gpus.H100):
     return [plan.label for plan in plans.route(*LAYER.calls()[name], gpu)]
 
 
@@ -23,15 +23,15 @@ def convolve():
 
 
 def test_the_plan_with_the_least_estimate_is_taken():
-    found = plans.candidates(*LAYER.calls()["fprop"], plans.H100)
+    found = plans.candidates(*LAYER.calls()["fprop"], gpus.H100)
     assert labels() == [min(found, key=lambda plan: plan.cycles).label]
 
 
 def test_any_plan_can_be_forced_by_its_label():
     for name, call in LAYER.calls().items():
-        for plan in plans.candidates(*call, plans.H100)[::37]:
+        for plan in plans.candidates(*call, gpus.H100)[::37]:
             with plans.forcing(plan.label):
-                (forced,) = plans.route(*call, plans.H100)
+                (forced,) = plans.route(*call, gpus.H100)
             assert (forced.label, forced.cycles) == (plan.label, plan.cycles), name
 
 
@@ -64,11 +64,11 @@ def test_the_plan_that_is_named_is_the_one_that_runs(wish):
     assert {name.split("::")[1] for name in emulator.launched_since(before)} == {family}
 
 
-@pytest.mark.parametrize("capability", ["8.0", "8.6", "10.0"])
-def test_only_hopper_is_offered_its_kernels(capability):
-    gpu = plans.Gpu(capability, *emulator.GPUS[capability])
+@pytest.mark.parametrize("model", ["A100", "L4", "B200", "RTX-5090"])
+def test_only_hopper_is_offered_its_kernels(model):
+    gpu = emulator.GPUS[model]
     calls = [call for layer in layers.drawn(15, 0) for call in layer.calls().values()]
     offered = lambda gpu: {
         plan.label[:4] for call in calls for plan in plans.candidates(*call, gpu)
     }
-    assert "sm90" in offered(plans.H100) - offered(gpu)
+    assert "sm90" in offered(gpus.H100) - offered(gpu)

@@ -19,7 +19,7 @@ from tests.support import (
     value_and_gradients,
 )
 
-pytestmark = pytest.mark.emulates("9.0 reversed")
+pytestmark = pytest.mark.emulates("H100 reversed")
 
 SHAPES = dict(
     batch=st.sampled_from([1, 3, 70]),

@@ -18,7 +18,7 @@ from tests.support import (
     integers,
 )
 
-pytestmark = [pytest.mark.emulates("9.0 reversed"), pytest.mark.forcing("sm90_banded,")]
+pytestmark = [pytest.mark.emulates("H100 reversed"), pytest.mark.forcing("sm90_banded,")]
 
 FORMATS = ["NCL", "NLC"]
 only_banded = functools.partial(forcing, "sm90_banded")
@@ -34,6 +34,7 @@ def test_any_shape(data_format, data):
     low = draw(0, reach // 2, reach, data.draw(st.integers(0, reach)))
     first = data_format == "NCL"
     high = reach - low + (draw(0, 0, -8, 264) if first else draw(0, 0, -5, 300))
+    hypothesis.assume(width > 4 or (low, high) != (reach, 0))  # those keep one order of sums
     with only_banded():
         checks.conv1d(
             draw(1, 2),

@@ -16,7 +16,7 @@ from tests import checks
 from tests.cases.resident import IN_16_BITS
 from tests.support import BF16, F16, F32, assert_exact, integers
 
-pytestmark = pytest.mark.emulates("9.0 reversed")
+pytestmark = pytest.mark.emulates("H100 reversed")
 
 FORMATS = ["NCL", "NLC"]
 SIZES = st.sampled_from([5, 8, 9, 16, 16, 22, 24, 32, 45, 48, 64])
@@ -94,7 +94,7 @@ def test_one_block_takes_dozens_of_tiles(shape, data_format):
 @pytest.mark.parametrize("data_format", FORMATS)
 @pytest.mark.parametrize("seed", range(4))
 def test_a_block_that_begins_at_the_end_of_a_row(seed, data_format):
-    """With 44 groups, three blocks share each. Some teams have no work in the first tile."""
+    """With 44 groups, three blocks share each. Some warpgroups idle in the first tile."""
     options = dict(groups=44, padding=(1, 1), bias=True, dtype=BF16, data_format=data_format)
     with resident(seed):
         checks.conv1d(3, 44 * 8, 265, 3, **options)
@@ -131,7 +131,7 @@ def test_nan_reaches_only_its_windows_and_taps(length, options, data_format):
 @pytest.mark.parametrize(("length", "low"), [(131, 0), (128, 2), (12, 1)])
 @pytest.mark.parametrize(("channels", "width"), [(64, 3), (32, 7), (16, 11)])
 def test_nan_reaches_only_its_taps_of_several_jobs(channels, width, length, low, seed, data_format):
-    """Some of these plans read x once for all of a team's jobs."""
+    """Some of these plans read x once for all of a warpgroup's jobs."""
     with resident(seed):
         checks.conv1d_nans(channels, length, F16, data_format, width, padding=(low, low))
 

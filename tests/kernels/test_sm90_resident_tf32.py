@@ -13,7 +13,7 @@ from tests import checks, reference
 from tests.cases.resident import IN_TF32
 from tests.support import F32, assert_exact, integers
 
-pytestmark = pytest.mark.emulates("9.0 reversed")
+pytestmark = pytest.mark.emulates("H100 reversed")
 
 FORMATS = ["NCL", "NLC"]
 SIZES = st.sampled_from([8, 12, 32, 36, 64])
@@ -59,7 +59,7 @@ def test_any_shape(data_format, data):
 @pytest.mark.parametrize(
     ("groups", "channels", "outs", "length"),
     [(67, 8, 9, 1092), (1, 24, 150, 132), (1, 136, 37, 68), (2, 8, 264, 68)],
-    ids=["teams take turns", "tiles of outs", "chunks", "whole vectors of outs"],
+    ids=["warpgroups take turns", "tiles of outs", "chunks", "whole vectors of outs"],
 )
 def test_fprop_alone(groups, channels, outs, length, seed, data_format):
     """With 67 groups each has one block, whose tiles go round the ring more than once."""

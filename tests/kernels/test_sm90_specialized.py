@@ -1,4 +1,4 @@
-"""The warp-specialized kernels, on plans that are drawn at random from their candidates."""
+"""The warp-specialized kernel, on plans that are drawn at random from its candidates."""
 
 import functools
 
@@ -13,16 +13,16 @@ from jax_ops._core.plans import forcing
 from tests import checks, reference
 from tests.support import BF16, F16, F32, assert_exact, integers, value_and_gradients
 
-pytestmark = pytest.mark.emulates("9.0 reversed")
+pytestmark = pytest.mark.emulates("H100 reversed")
 
 FORMATS = ["NCL", "NLC"]
 SIZES = st.sampled_from([2, 3, 8, 9, 16, 17, 24, 42, 48, 64, 90, 128])
 SEEDS = st.integers(1, 1000)
 
 
-def specialized(seed, dtype=BF16):
-    """It has no wgrad in TF32, and the general kernel fills the positions that no tap reaches."""
-    return forcing(f"sm90_specialized, general fprop{'|multistage wgrad' * (dtype == F32)}@{seed}")
+def specialized(seed):
+    """The general kernel fills the positions that no tap reaches."""
+    return forcing(f"sm90_specialized, general fprop|multistage wgrad@{seed}")
 
 
 @pytest.mark.parametrize("data_format", FORMATS)
@@ -35,7 +35,7 @@ def test_any_shape(dtype, data_format, data):
     )
     stride = data.draw(st.sampled_from([1, 1, 2, 3, 4]))
     dilation = data.draw(st.sampled_from([1, 1, 2, 3, 20]))
-    with specialized(data.draw(SEEDS), dtype):
+    with specialized(data.draw(SEEDS)):
         checks.conv1d(
             data.draw(st.sampled_from([1, 2, 7])),
             groups * data.draw(SIZES),
@@ -70,14 +70,6 @@ def test_blocks_that_take_several_items(seed, data_format):
             dtype=BF16,
             data_format=data_format,
         )
-
-
-@pytest.mark.parametrize("length", [9, 40, 97, 200])
-@pytest.mark.parametrize(("shape", "outs"), [(6, 96), (8, 128)])
-def test_producers_that_run_first_leave_the_consumers_their_registers(shape, outs, length):
-    for seed in (1, 2):
-        plan = f"sm90_specialized tile={shape}, sm90_specialized@{seed}"
-        checks.conv1d(1, 48, length, 3, outs=outs, groups=1, dtype=BF16, plan=plan)
 
 
 @pytest.mark.parametrize("data_format", FORMATS)

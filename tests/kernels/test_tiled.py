@@ -22,7 +22,7 @@ from tests.support import (
     value_and_gradients,
 )
 
-pytestmark = pytest.mark.emulates("9.0 reversed")
+pytestmark = pytest.mark.emulates("H100 reversed")
 
 FORMATS = ["NCL", "NLC"]
 NARROW = [F16, BF16, F32]

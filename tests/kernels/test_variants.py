@@ -17,7 +17,7 @@ def run(cases):
         case()
 
 
-@pytest.mark.emulates("9.0", "9.0 reversed")
+@pytest.mark.emulates("H100", "H100 reversed")
 @pytest.mark.parametrize("kernels", CASES)
 def test_every_instantiation_is_right(kernels):
     if jax.default_backend() == "gpu":
@@ -36,7 +36,7 @@ def test_every_instantiation_has_cases():
 
 
 @pytest.mark.host
-@pytest.mark.emulates("8.6 reversed")
+@pytest.mark.emulates("L4 reversed")
 @pytest.mark.parametrize("family", ["multistage", "single_wave", "one_channel_backward"])
 def test_the_kernels_that_differ_without_hopper(family):
     run(CASES[f"dense::{family}::"])
