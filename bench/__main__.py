@@ -18,14 +18,17 @@ from bench.report import chart, tables
 
 _MODES = {
     "cases": "each operator beside its floor, its target, plain JAX and the peers (the default)",
-    "blocks": "operators inside five realistic blocks, beside plain JAX",
+    "blocks": "convolutions with their neighbours, beside plain JAX and torch.compile",
+    "elementwise": "the other operators inside five realistic expressions, beside plain JAX",
     "compile": "the time to trace and compile each operator with its gradient",
-    "models": "a training step of four models: wall time and peak memory",
+    "models": "a training step of whole models: wall time and peak memory",
+    "serving": "a chunk of a streaming codec, and a step of decoding",
+    "mesh": "the form that calls take on an Auto mesh, beside that on one GPU",
     "choice": 'convolutions under "auto", under "cuda" and in lax',
     "cliffs": "awkward shapes of each family, against the floor",
     "accuracy": "the error of dense convolutions against float64, ours and XLA's",
 }
-_PROFILED = {"cases", "blocks", "choice", "cliffs"}
+_PROFILED = {"cases", "blocks", "elementwise", "mesh", "choice", "cliffs"}
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -42,7 +45,7 @@ def _parser() -> argparse.ArgumentParser:
         "--no-rivals",
         dest="rivals",
         action="store_false",
-        help="skip plain JAX in --cases, --blocks and --compile",
+        help="skip plain JAX in --cases, --blocks, --elementwise, --models and --compile",
     )
     add("--small", action="store_true", help="run the small cases on a GPU too")
     add("--seconds", type=float, default=math.inf, help="start no case after so many seconds")
@@ -56,7 +59,7 @@ def _parser() -> argparse.ArgumentParser:
         help="measure nothing: merge saved runs, print their tables and draw their chart",
     )
     choice = parser.add_argument_group("options of --choice").add_argument
-    choice("--layers", type=path, metavar="JSON", help="published layers to add to the random ones")
+    choice("--layers", type=path, metavar="JSON", help="others than the published layers")
     choice("--seed", type=int, default=0, help="of the random layers; default: %(default)s")
     choice(
         "--parts",

@@ -8,19 +8,33 @@ import warnings
 
 import jax
 
-from bench.baselines import peers
+from bench.baselines import peers, torch_blocks
 from bench.harness import batches, timing
 from bench.harness.batches import Trial
 from bench.harness.results import Results, Row
-from bench.suites import accuracy, blocks, cases, choice, cliffs, compile_times, micro, models
+from bench.suites import (
+    accuracy,
+    blocks,
+    cases,
+    choice,
+    cliffs,
+    compile_times,
+    elementwise,
+    micro,
+    models,
+    partitioned,
+    serving,
+)
 
 
 def _stages(args: argparse.Namespace, small: bool) -> list[list[Trial]]:
     chosen = cases.SMALL if small else cases.load()
     # Models compile longest, so they start first and other trials fill the idle cores.
     makers = {
-        "models": lambda: models.trials(small),
+        "models": lambda: models.trials(small, args.rivals),
+        "serving": lambda: serving.trials(small),
         "blocks": lambda: blocks.trials(small, args.rivals),
+        "elementwise": lambda: elementwise.trials(small, args.rivals),
         "accuracy": lambda: accuracy.trials(small),
         "cases": lambda: micro.trials(chosen, args.rivals),
         "choice": lambda: choice.trials(args.layers, args.seed, args.parts, small),
@@ -28,11 +42,13 @@ def _stages(args: argparse.Namespace, small: bool) -> list[list[Trial]]:
     }
     stages = [
         [trial for mode, make in makers.items() if mode in args.modes for trial in make()],
+        partitioned.trials(small) if "mesh" in args.modes else [],
         compile_times.trials(args.rivals) if "compile" in args.modes else [],
         peers.trials(chosen) if "cases" in args.modes and args.peers else [],
+        torch_blocks.trials(small) if "blocks" in args.modes and args.peers else [],
     ]
     if args.only_peers:
-        stages = stages[-1:]
+        stages = stages[-2:]
     return [[trial for trial in stage if re.search(args.filter, trial.name)] for stage in stages]
 
 

@@ -1,6 +1,6 @@
-"""Four networks at their published widths, each written once for any convolution."""
+"""Networks at their published widths, each written once for any convolution."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import jax
@@ -92,22 +92,68 @@ def conformer(layers: Layers, x: jax.Array) -> jax.Array:
     return x + layers.linear(jax.nn.silu(layers.norm(y, (0, 1))), width)
 
 
-def hifigan(layers: Layers, x: jax.Array, width: int) -> jax.Array:
-    """The V1 generator's four stages, each with four residual convolutions in place of eighteen."""
+def lfm2(layers: Layers, x: jax.Array) -> jax.Array:
+    """One block: a short convolution between two gates, and then a SwiGLU network."""
+    width = x.shape[-1]
+    before, after, values = jnp.split(layers.linear(layers.norm(x), 3 * width), 3, 2)
+    weight = layers.parameter((width, 1, 3), 3)
+    y = layers.conv(before * values, weight, padding=(2, 0), groups=width, data_format="NLC")
+    x = x + layers.linear(after * y, width)
+    y = layers.norm(x)
+    gated = jax.nn.silu(layers.linear(y, 4 * width)) * layers.linear(y, 4 * width)
+    return x + layers.linear(gated, width)
 
-    def conv(x: jax.Array, outs: int, dilation: int = 1) -> jax.Array:
-        filters = layers.filters(outs, x.shape[1], 7)
-        return layers.conv(x, *filters, dilation=dilation, padding=(3 * dilation,) * 2)
 
+def _same(layers: Layers, x: jax.Array, outs: int, width: int, dilation: int = 1) -> jax.Array:
+    padding = (width // 2 * dilation,) * 2
+    filters = layers.filters(outs, x.shape[1], width)
+    return layers.conv(x, *filters, dilation=dilation, padding=padding)
+
+
+def _upsample(layers: Layers, x: jax.Array, stride: int) -> jax.Array:
+    """Halves the channels."""
+    width = x.shape[1]
+    weight = layers.parameter((width, width // 2, 2 * stride), 2 * width)
+    bias = layers.parameter((width // 2,), 2 * width)
+    return layers.conv_transpose(x, weight, bias, stride=stride, padding=stride // 2)
+
+
+def hifigan(
+    layers: Layers, x: jax.Array, width: int, widths: Sequence[int] = (3, 7, 11)
+) -> jax.Array:
+    """The V1 generator."""
     leaky = lambda x: jax.nn.leaky_relu(x, 0.1)
-    x = conv(x, width)
+
+    def residual_block(x: jax.Array, taps: int) -> jax.Array:
+        for dilation in (1, 3, 5):
+            y = _same(layers, leaky(x), x.shape[1], taps, dilation)
+            x = x + _same(layers, leaky(y), x.shape[1], taps)
+        return x
+
+    x = _same(layers, x, width, 7)
     for stride in (8, 8, 2, 2):
-        weight = layers.parameter((width, width // 2, 2 * stride), 2 * width)
-        bias, width = layers.parameter((width // 2,), 2 * width), width // 2
-        x = layers.conv_transpose(leaky(x), weight, bias, stride=stride, padding=stride // 2)
-        for dilation in (1, 3):
-            x = x + conv(leaky(conv(leaky(x), width, dilation)), width)
-    return jnp.tanh(conv(leaky(x), 1))
+        x = _upsample(layers, leaky(x), stride)
+        first, *others = (residual_block(x, taps) for taps in widths)
+        x = sum(others, first) / len(widths)
+    return jnp.tanh(_same(layers, jax.nn.leaky_relu(x), 1, 7))
+
+
+def dac(layers: Layers, x: jax.Array, width: int) -> jax.Array:
+    """The decoder of the 44 kHz Descript Audio Codec."""
+
+    def snake(x: jax.Array) -> jax.Array:
+        alpha = (1 + layers.parameter((x.shape[1],), 100))[:, None]
+        return x + jnp.sin(alpha * x) ** 2 / (alpha + 1e-9)
+
+    x = _same(layers, x, width, 7)
+    for stride in (8, 8, 4, 2):
+        x = _upsample(layers, snake(x), stride)
+        for dilation in (1, 3, 9):
+            y = _same(layers, snake(x), x.shape[1], 7, dilation)
+            # The factor keeps random weights from growing the signal in every unit.
+            filters = (part / 4 for part in layers.filters(x.shape[1], x.shape[1], 1))
+            x = x + layers.conv(snake(y), *filters)
+    return jnp.tanh(_same(layers, snake(x), 1, 7) / 4)
 
 
 def wav2vec2(layers: Layers, x: jax.Array, width: int) -> jax.Array:

@@ -15,15 +15,15 @@ from bench.suites.cases import Case
 Function = Callable[..., Any]
 
 
-def _channels_first(case: Case) -> Function:
-    last = case.options.get("data_format") == "NLC"
+def _channels_first(options: dict[str, Any]) -> Function:
+    last = options.get("data_format") == "NLC"
     return lambda x: x.transpose(1, 2) if last else x
 
 
-def _torch_conv(torch: Any, case: Case) -> Function:
-    options, functional = case.options, torch.nn.functional
+def torch_conv(torch: Any, options: dict[str, Any]) -> Function:
+    functional = torch.nn.functional
     low, high = options.get("padding", (0, 0))
-    turn = _channels_first(case)
+    turn = _channels_first(options)
 
     def conv(x: Any, weight: Any, bias: Any = None) -> Any:
         x = turn(x) if low == high else functional.pad(turn(x), (low, high))
@@ -47,7 +47,7 @@ def _pytorch(torch: Any, case: Case) -> Function:
         case "expand_as":
             return lambda x: x.expand(options["target"]).contiguous()
         case "conv1d":
-            return _torch_conv(torch, case)
+            return torch_conv(torch, options)
         case "conv_transpose1d":
             named = {name: value for name, value in options.items() if name != "weight"}
             return lambda x, weight: functional.conv_transpose1d(x, weight, **named)
@@ -68,7 +68,7 @@ def _pytorch(torch: Any, case: Case) -> Function:
 
 def _causal_conv1d(torch: Any, case: Case) -> Function:
     conv = importlib.import_module("causal_conv1d").causal_conv1d_fn
-    turn, activation = _channels_first(case), case.options.get("activation")
+    turn, activation = _channels_first(case.options), case.options.get("activation")
     return lambda x, w, b=None: turn(conv(turn(x), w[:, 0], b, activation=activation))
 
 

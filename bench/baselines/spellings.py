@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import scipy.fft
 from jax import lax
 
 ACTIVATIONS: dict[str | None, Callable[[jax.Array], jax.Array]] = {
@@ -31,7 +32,7 @@ def conv(
     precision: str | None = None,
     spread: int = 1,
 ) -> jax.Array:
-    """`spelling` is "usual", "height-1" or, for a depthwise convolution, "slices"."""
+    """`spelling` is "usual", "height-1" or, for a depthwise convolution, "slices" or "fft"."""
     axis = data_format.index("L")
     if padding_mode != "zeros":
         sides = [tuple(padding) if i == axis else (0, 0) for i in range(3)]
@@ -62,6 +63,15 @@ def conv(
             groups,
             precision=precision,
         ).squeeze(axis)
+    elif spelling == "fft":
+        size, width = x.shape[axis] + sum(padding), weight.shape[2]
+        points = scipy.fft.next_fast_len(x.shape[axis] + width - 1, real=True)
+        taps = jnp.moveaxis(weight[None, :, 0, ::-1], 2, axis)
+        signal, taps = (jnp.fft.rfft(a.astype(jnp.float32), points, axis) for a in (x, taps))
+        start = width - 1 - padding[0]
+        y = lax.slice_in_dim(
+            jnp.fft.irfft(signal * taps, points, axis), start, size - padding[0], 1, axis
+        )
     else:
         config = [
             (padding[0], padding[1], spread - 1) if i == axis else (0, 0, 0) for i in range(3)

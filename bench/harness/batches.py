@@ -17,7 +17,7 @@ from bench.harness.results import Row
 
 _BATCH_TRIALS = 36
 _HOST_BYTES = 4 << 30
-_LISTED_LAUNCHES = 8
+_LISTED_LAUNCHES = 48
 
 
 class Prepared(NamedTuple):
@@ -86,6 +86,9 @@ class _Run:
                 continue
             column = self.row.column(who)
             column.us[direction] = round(sample.us, 2)
+            if sample.launches and self.trial.mode == "blocks":
+                outside = (us for name, us in sample.launches if "jax_ops" not in name)
+                column.outside_us[direction] = round(sum(outside), 2)
             if 0 < len(sample.launches) <= _LISTED_LAUNCHES:
                 column.launches[direction] = [
                     (name[:100], round(us, 2)) for name, us in sample.launches

@@ -8,6 +8,7 @@ from typing import Any
 
 DIRECTIONS = ("forward", "backward")
 PEERS = ("PyTorch", "causal-conv1d", "fla")
+COMPILED_PEER = "torch.compile"
 TENFOLD = "-x10"  # ends the name of a case that is ten times the size of another
 
 
@@ -17,6 +18,7 @@ class Column:
 
     us: dict[str, float] = dataclasses.field(default_factory=dict)
     launches: dict[str, Any] = dataclasses.field(default_factory=dict)  # where they are few
+    outside_us: dict[str, float] = dataclasses.field(default_factory=dict)  # of our kernels
     bytes: dict[str, int] = dataclasses.field(default_factory=dict)
     rounding: dict[str, float] = dataclasses.field(default_factory=dict)
     failure: str | None = None

@@ -15,6 +15,7 @@ from bench.baselines import spellings
 from bench.suites.cases import Case
 
 Function = Callable[..., Any]  # of (fixed, *inputs)
+_MOST_SLICES = 64  # JAX's other spellings of a longer filter are slow, or sum dx in 16 bits
 _HOST_DRAWS = 1 << 20  # so few take NumPy less time than a compilation would
 
 
@@ -72,6 +73,8 @@ def _convolution(case: Case, x: jax.Array) -> Workload:
 
     depthwise = shape[0] == groups and shape[1] == 1
     names = ["usual", "height-1"] + ["slices"] * depthwise
+    if depthwise and shape[2] > _MOST_SLICES:
+        names = ["fft"]
     y = jax.eval_shape(ours, None, *inputs)
     products = 0 if depthwise else (x if transposed else y).size * math.prod(shape[1:])
     operations = products * x.dtype.itemsize
@@ -143,6 +146,11 @@ def _uniform(case: Case, x: jax.Array) -> Workload:
     return Workload([], ours, written, [Work(_bytes(x))], _plain(ours), jax.random.PRNGKey(0))
 
 
+def _kernel() -> dict[str, str]:
+    """For the operators whose simplest cases "auto" leaves to XLA."""
+    return {"implementation": "cuda"} if jax.default_backend() == "gpu" else {}
+
+
 def _clip(case: Case, x: jax.Array) -> Workload:
     given = [case.options["min"], case.options["max"]]
     arrays = [
@@ -155,7 +163,7 @@ def _clip(case: Case, x: jax.Array) -> Workload:
         rest = iter(arrays)
         return [next(rest) if isinstance(bound, list) else bound for bound in given]
 
-    ours = lambda _, x, *arrays, **kw: jax_ops.clip(x, *bounds(arrays), **kw)
+    ours = lambda _, x, *arrays, **kw: jax_ops.clip(x, *bounds(arrays), **_kernel() | kw)
     usual = lambda _, x, *arrays: jnp.clip(x, *bounds(arrays))
     work = [Work(_bytes(x, x, arrays)), Work(_bytes(x, x, x, arrays, arrays))]
     return Workload([x, *arrays], ours, {"usual": usual}, work, _plain(ours))
@@ -163,7 +171,7 @@ def _clip(case: Case, x: jax.Array) -> Workload:
 
 def _split(case: Case, x: jax.Array) -> Workload:
     parts, axis = case.options["num_or_sections"], case.options["axis"]
-    ours = lambda _, x, **kw: jax_ops.split(x, parts, axis, **kw)
+    ours = lambda _, x, **kw: jax_ops.split(x, parts, axis, **_kernel() | kw)
     usual = lambda _, x: jnp.split(x, parts, axis)
     return Workload([x], ours, {"usual": usual}, [Work(_bytes(x, x))] * 2, usual)
 

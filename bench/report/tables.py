@@ -5,7 +5,7 @@ from typing import Any
 
 import tabulate
 
-from bench.harness.results import DIRECTIONS, PEERS, Column, Results, Row
+from bench.harness.results import COMPILED_PEER, DIRECTIONS, PEERS, Column, Results, Row
 from bench.report import verdicts
 
 Line = dict[str, str]  # cells by heading
@@ -72,13 +72,36 @@ def _cases(results: Results) -> Iterator[Line]:
 
 
 def _blocks(results: Results) -> Iterator[Line]:
+    targets = has_targets(results)
     for row in results.of("blocks"):
+        ours, usual = (row.columns.get(who, Column()) for who in ("ours", "usual"))
+        outside = ours.outside_us.get("step")
+        yield {
+            "block": row.name,
+            **{
+                goal: _pair(row.facts.get(goal, ()) if targets else ())
+                for goal in ("floor", "target")
+            },
+            "accelerate": _pair(ours.us.values()),
+            "outside our kernels": "" if outside is None else f"{outside / ours.us['step']:.0%}",
+            "direct calls": _pair([row.us("ours, direct", "step")]),
+            "JAX, best spelling": _pair([verdicts.best_spelling(row, "step")]),
+            COMPILED_PEER: _pair([row.us(COMPILED_PEER, "step")]),
+            "peak MiB, ours / usual": _pair(
+                size / 2**20 for column in (ours, usual) for size in column.bytes.values()
+            ),
+            **_remarks(row, verdicts.block(row, targets)),
+        }
+
+
+def _elementwise(results: Results) -> Iterator[Line]:
+    for row in results.of("elementwise"):
         yield {
             "block": f"`{row.facts.get('block', row.name)}`",
             "ours": _times(row, "ours"),
             "plain JAX": _times(row, "usual"),
             'implementation="xla"': _times(row, "xla"),
-            **_remarks(row, verdicts.block(row)),
+            **_remarks(row, verdicts.elementwise(row)),
         }
 
 
@@ -116,6 +139,31 @@ def _models(results: Results) -> Iterator[Line]:
                 "command buffers": "" if row.facts.get("command_buffers", True) else "off",
                 **_remarks(row, verdicts.model(row, who)),
             }
+
+
+def _serving(results: Results) -> Iterator[Line]:
+    for row in results.of("serving"):
+        ours, best = row.us("ours", "step"), verdicts.best_spelling(row, "step")
+        yield {
+            "case": row.name,
+            "ours": _pair([ours]),
+            "JAX as usually written": _pair([row.us("usual", "step")]),
+            "JAX, best spelling": _pair([best]),
+            "speed-up on best": f"{best / ours:.2f}" if ours and best else "",
+            **_remarks(row, verdicts.block(row, has_targets(results))),
+        }
+
+
+def _mesh(results: Results) -> Iterator[Line]:
+    for row in results.of("mesh"):
+        alone, ours = row.us("alone", "step"), row.us("ours", "step")
+        yield {
+            "case": row.name,
+            "on one GPU": _pair([alone]),
+            "as partitioned": _pair([ours]),
+            "cost": f"{ours / alone - 1:.1%}" if ours and alone else "",
+            **_remarks(row, []),
+        }
 
 
 def _choice(results: Results) -> Iterator[Line]:
@@ -162,9 +210,12 @@ def _accuracy(results: Results) -> Iterator[Line]:
 
 _TABLES: dict[str, Callable[[Results], Iterator[Line]]] = {
     "Operators: microseconds, forward / backward": _cases,
-    "Blocks: microseconds, forward / backward": _blocks,
+    "Blocks: microseconds for both passes": _blocks,
+    "Elementwise operators in an expression: microseconds, forward / backward": _elementwise,
     "Tracing and compiling, with the gradient: seconds": _compile,
     "Training steps: wall time and peak memory": _models,
+    "Serving: microseconds a chunk (wall time) or a step (device time)": _serving,
+    "On an Auto mesh with a sharded batch: microseconds for both passes": _mesh,
     'The choice of "auto": microseconds, forward / backward': _choice,
     "Awkward shapes: microseconds, forward / backward": _cliffs,
     "Relative RMS error against float64: y / dx / dweight": _accuracy,

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from bench.harness.results import DIRECTIONS, PEERS, TENFOLD, Row
+from bench.harness.results import COMPILED_PEER, DIRECTIONS, PEERS, TENFOLD, Row
 
 CLIFF = 1.5  # times the floor
 
@@ -12,7 +12,8 @@ def best_spelling(row: Row, direction: str) -> float | None:
     times = [
         column.us[direction]
         for who, column in row.columns.items()
-        if direction in column.us and not (column.failure or who in PEERS or who.startswith("ours"))
+        if direction in column.us
+        and not (column.failure or who in (*PEERS, COMPILED_PEER) or who.startswith("ours"))
     ]
     return min(times, default=None)
 
@@ -25,7 +26,20 @@ def target(row: Row) -> list[str]:
     ]
 
 
-def block(row: Row) -> list[str]:
+def block(row: Row, has_target: bool) -> list[str]:
+    us, peers = row.us("ours", "step"), (best_spelling(row, "step"), row.us(COMPILED_PEER, "step"))
+    limits = {
+        "target": min(row.facts.get("target", ()), default=None) if has_target else None,
+        "peer": min(filter(None, peers), default=None),
+    }
+    return [
+        f"{us / limit:.2f} x {name}"
+        for name, limit in limits.items()
+        if us and limit and us > limit
+    ]
+
+
+def elementwise(row: Row) -> list[str]:
     return [
         f"{direction} {us / plain:.2f} x plain"
         for direction in DIRECTIONS

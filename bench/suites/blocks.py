@@ -1,6 +1,7 @@
-"""Where a custom call pays: operators inside the blocks that use them, beside plain JAX."""
+"""Convolutions with their neighbours: one program that gives the results and every gradient."""
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -8,89 +9,83 @@ import jax
 import jax.numpy as jnp
 
 import jax_ops
-from bench.baselines import spellings
+from bench.baselines.blocks import BLOCKS, Block, in_jax
+from bench.harness import runner
 from bench.harness.batches import Prepared, Trial
 from bench.harness.results import Row
-from bench.harness.workloads import Function, Work, Workload, random
-from bench.suites import micro
+from bench.harness.workloads import random
 
-_WORK = [Work(0), Work(0)]  # a block is compared with plain JAX, and has no floor
-
-
-def _inputs(*shapes: Sequence[int]) -> list[jax.Array]:
-    return [random(seed, shape, jnp.bfloat16) for seed, shape in enumerate(shapes)]
+# Of a result's norm. The spellings round in different places, and a rounding can flip a slope.
+_TOLERANCE = 0.03
 
 
-def _swapped(block: Function, ours: Function, usual: Function, inputs: list[jax.Array]) -> Workload:
-    """`block` takes the operator, then the inputs."""
-    plain = lambda _, *xs: block(usual, *xs)
-    return Workload(inputs, lambda _, *xs: block(ours, *xs), {"usual": plain}, _WORK, plain)
+def inputs(block: Block, small: bool) -> list[jax.Array]:
+    def draw(seed: int, shape: Sequence[int]) -> jax.Array:
+        if isinstance(shape, list):
+            short = [1, *shape[1:]]
+            short[block.data_format.index("L")] = 48
+            return random(seed, short if small else shape, block.dtype)
+        values = random(seed, shape, block.dtype, math.prod(shape[1:]) ** -0.5)
+        return values / 4 + 1 if len(shape) == 1 else values  # a snake divides by it
+
+    return [draw(seed, shape) for seed, shape in enumerate(block.shapes)]
 
 
-def _dropout_norm(batch: int, length: int) -> Workload:
-    def norm(x: jax.Array, scale: jax.Array) -> jax.Array:
-        return jax.nn.standardize(x.astype(jnp.float32)).astype(x.dtype) * scale
+def both_passes(function: Callable[..., Any]) -> Callable[..., Any]:
+    def step(inputs: list[jax.Array], cotangents: list[jax.Array]) -> Any:
+        results, pull_back = jax.vjp(lambda *xs: jax.tree.leaves(function(*xs)), *inputs)
+        return results, pull_back(cotangents)
 
-    def ours(key: Any, x: jax.Array, residual: jax.Array, scale: jax.Array, **kw: Any) -> jax.Array:
-        return norm(jax_ops.dropout(key, x, 0.1, residual=residual, **kw), scale)
-
-    def usual(key: Any, x: jax.Array, residual: jax.Array, scale: jax.Array) -> jax.Array:
-        return norm(residual + spellings.dropout(key, x, 0.1)[0], scale)
-
-    shape, plain = (3 * batch, length // 2, 1024), functools.partial(ours, implementation="xla")
-    rivals: dict[str, Function] = {"usual": usual, "xla": plain}
-    return Workload(_inputs(shape, shape, [1024]), ours, rivals, _WORK, plain, jax.random.key(0))
+    return step
 
 
-def _clip_elementwise(batch: int, length: int) -> Workload:
-    block = lambda clip, x, gate: gate * jnp.tanh(clip(2 * x, -1.0, 1.0))
-    shape = (batch, length, 4096)
-    return _swapped(block, jax_ops.clip, jnp.clip, _inputs(shape, shape))
+def contenders(block: Block, rivals: bool) -> dict[str, Callable[..., Any]]:
+    written = lambda spelling: functools.partial(block.written, in_jax(spelling))
+    # Shifted slices compile quickly, and so serve as the reference where they can.
+    others = ["slices"] if block.is_depthwise else ["usual"]
+    others += rivals * (["usual"] if block.is_depthwise else ["height-1"])
+    return {(spelling if rivals else "reference"): written(spelling) for spelling in others} | {
+        "ours": jax_ops.accelerate(written("usual")),
+        "ours, direct": block.direct,
+    }
 
 
-def _expand_multiply(batch: int, length: int) -> Workload:
-    block = lambda expand, x, scale: x * expand(scale, x.shape)
-    inputs = _inputs((batch, length, 4096), (batch, length, 1))
-    return _swapped(block, jax_ops.expand_as, jnp.broadcast_to, inputs)
+@jax.jit
+def _errors(actual: Any, expected: Any) -> list[jax.Array]:
+    norm = lambda x: jnp.linalg.norm(x.astype(jnp.float32).ravel())
+    return jax.tree.leaves(jax.tree.map(lambda a, b: norm(a - b) / norm(b), actual, expected))
 
 
-def _expand_matmul(batch: int, length: int) -> Workload:
-    def block(expand: Function, queries: jax.Array, keys: jax.Array) -> jax.Array:
-        """Grouped-query attention's scores: each of 8 key heads serves 4 query heads."""
-        keys = expand(keys, (batch, 8, 4, length, 128)).reshape(batch, 32, length, 128)
-        return jnp.einsum("bhqd,bhkd->bhqk", queries, keys)
-
-    inputs = _inputs((batch, 32, 128, 128), (batch, 8, 1, length, 128))
-    return _swapped(block, jax_ops.expand_as, jnp.broadcast_to, inputs)
-
-
-def _split_attention(batch: int, length: int) -> Workload:
-    def block(split: Function, qkv: jax.Array) -> jax.Array:
-        heads = [part.reshape(*part.shape[:2], 16, 128) for part in split(qkv, 3, 2)]
-        return jax.nn.dot_product_attention(*heads)
-
-    return _swapped(block, jax_ops.split, jnp.split, _inputs((8 * batch, length // 8, 3 * 2048)))
+def _verify(row: Row, programs: dict[runner.Key, runner.Program], reference: str) -> None:
+    expected = programs[reference, "step"]()
+    for who in ("ours", "ours, direct"):
+        if (who, "step") in programs:
+            errors = [float(error) for error in _errors(programs[who, "step"](), expected)]
+            if not all(error <= _TOLERANCE for error in errors):
+                row.fail(who, AssertionError(f"the results are off by {errors} of their norms"))
 
 
-_BLOCKS: dict[str, tuple[str, Callable[[int, int], Workload]]] = {
-    "dropout-norm": ("layer_norm(residual + dropout(x))", _dropout_norm),
-    "clip-elementwise": ("gate * tanh(clip(2 * x, -1, 1))", _clip_elementwise),
-    "expand-multiply": ("x * expand_as(scale, x)", _expand_multiply),
-    "expand-matmul": ("queries @ expand_as(keys, heads)", _expand_matmul),
-    "split-attention": ("attention(*split(qkv, 3))", _split_attention),
-}
-
-
-def _prepare(name: str, small: bool, rivals: bool, row: Row) -> Prepared:
-    expression, build = _BLOCKS[name]
-    workload = build(1, 32) if small else build(8, 2048)
-    row.facts.update(block=expression, shapes=[x.shape for x in workload.inputs])
-    return micro.contest(row, workload, rivals)
+def _prepare(block: Block, small: bool, rivals: bool, row: Row) -> Prepared:
+    xs, functions = inputs(block, small), contenders(block, rivals)
+    results = jax.tree.leaves(jax.eval_shape(block.direct, *xs))
+    args = xs, [random(20 + i, y.shape, y.dtype) for i, y in enumerate(results)]
+    calls = {
+        (who, "step"): runner.Call(
+            both_passes(function), args, runner.UNTUNED if who == "reference" else runner.TUNED
+        )
+        for who, function in functions.items()
+    }
+    programs = runner.compile_all(calls, row)
+    timed = {key: program for key, program in programs.items() if key[0] != "reference"}
+    for (who, _), program in timed.items():
+        row.column(who).bytes["step"] = runner.peak_bytes(program)
+    row.facts.update(shape=xs[0].shape, floor=[block.floor], target=[block.target])
+    return Prepared(timed, lambda: _verify(row, programs, next(iter(functions))))
 
 
 def trials(small: bool, rivals: bool) -> list[Trial]:
     footprint = 0 if small else 3 << 30
     return [
-        Trial("blocks", name, functools.partial(_prepare, name, small, rivals), footprint)
-        for name in _BLOCKS
+        Trial("blocks", name, functools.partial(_prepare, block, small, rivals), footprint)
+        for name, block in BLOCKS.items()
     ]

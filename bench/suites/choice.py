@@ -14,6 +14,8 @@ from bench.harness.results import Row
 from bench.suites import micro
 from bench.suites.cases import Case
 
+# Each names its source, and the values that are `assumed` because that does not fix them.
+_PUBLISHED = pathlib.Path(__file__).with_name("published.json")
 _RANDOM_LAYERS = 30
 # An activation with a kink is left out: its gradient jumps with the rounding of its input.
 _SMOOTH = ("silu", "gelu")
@@ -122,7 +124,7 @@ def _prepare(case: Case, parts: bool, row: Row) -> Prepared:
 
 def trials(layers: pathlib.Path | None, seed: int, parts: bool, small: bool) -> list[Trial]:
     """With `parts`, each dense layer's three directions are also timed alone."""
-    cases = (published(layers) if layers else []) + drawn(seed)
+    cases = published(layers or _PUBLISHED) + drawn(seed)
     if small:
         cases = [_shrunk(case) for case in cases[::6]]
     return [

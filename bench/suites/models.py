@@ -1,4 +1,4 @@
-"""A whole training step of four models: wall time and peak memory."""
+"""A whole training step of each model: wall time and peak memory."""
 
 import functools
 import os
@@ -20,8 +20,10 @@ from bench.harness.workloads import random
 Network = Callable[[networks.Layers, jax.Array], jax.Array]
 
 # Every column multiplies with cuBLAS: a search through Triton kernels takes minutes at this size.
-_OPTIONS = {**runner.TUNED, "xla_gpu_enable_triton_gemm": False}
+OPTIONS = {**runner.TUNED, "xla_gpu_enable_triton_gemm": False}
 _OWN_PROJECTION = ", own projection"
+# "ours" is the usual spelling under `accelerate`, and this swaps the convolutions alone.
+_UNFUSED = "ours, unfused calls"
 _GRADIENT_TOLERANCE = 0.1  # of the gradient's norm; bf16 rounding differs with the spelling
 
 
@@ -32,17 +34,19 @@ class _Model(NamedTuple):
 
 
 def _models(small: bool) -> dict[str, _Model]:
-    dense = ["usual", "height-1", "ours"]
+    dense = ["usual", "height-1", "ours", _UNFUSED]
     depthwise = [*dense, "slices"]
-    unsliced = [*depthwise, "slices" + _OWN_PROJECTION, "ours" + _OWN_PROJECTION]
-    hifigan, wav2vec2 = (
-        functools.partial(network, width=32 if small else 512)
-        for network in (networks.hifigan, networks.wav2vec2)
-    )
+    unsliced = [*depthwise, "slices" + _OWN_PROJECTION]
+    sized = lambda network, width: functools.partial(network, width=32 if small else width)
+    hifigan = functools.partial(networks.hifigan, widths=(3,)) if small else networks.hifigan
     return {
-        "hifigan": _Model(hifigan, (1, 80, 4) if small else (16, 80, 32), dense),
-        "wav2vec2": _Model(wav2vec2, (1, 4000, 1) if small else (8, 160000, 1), dense),
+        "hifigan": _Model(sized(hifigan, 512), (1, 80, 4) if small else (16, 80, 32), dense),
+        "dac": _Model(sized(networks.dac, 1536), (1, 16, 2) if small else (16, 1024, 32), dense),
+        "wav2vec2": _Model(
+            sized(networks.wav2vec2, 512), (1, 4000, 1) if small else (8, 160000, 1), dense
+        ),
         "mamba2": _Model(networks.mamba2, (2, 32, 64) if small else (4, 2048, 2048), unsliced),
+        "lfm2": _Model(networks.lfm2, (2, 32, 32) if small else (4, 4096, 2048), depthwise),
         "conformer": _Model(
             networks.conformer, (2, 50, 32) if small else (64, 750, 512), depthwise
         ),
@@ -50,9 +54,9 @@ def _models(small: bool) -> dict[str, _Model]:
 
 
 def _layers(column: str, parameter: Callable[..., jax.Array]) -> networks.Layers:
-    spelling = column.removesuffix(_OWN_PROJECTION)
-    if spelling == "ours":
+    if column == _UNFUSED:
         return networks.Layers(parameter, jax_ops.conv1d, jax_ops.conv_transpose1d)
+    spelling = "usual" if column == "ours" else column.removesuffix(_OWN_PROJECTION)
     return networks.Layers(
         parameter,
         functools.partial(spellings.conv, spelling=spelling),
@@ -82,18 +86,20 @@ def _step(network: Callable[..., jax.Array], column: str) -> Callable[..., Any]:
         return jnp.square(y.astype(jnp.float32)).mean()
 
     def step(parameters: list[jax.Array], momenta: list[jax.Array], x: jax.Array) -> Any:
-        value, gradients = jax.value_and_grad(loss)(parameters, x)
+        value, gradients = jax.value_and_grad(
+            jax_ops.accelerate(loss) if column == "ours" else loss
+        )(parameters, x)
         momenta = jax.tree.map(lambda m, g: 0.9 * m + g, momenta, gradients)
         return value, jax.tree.map(lambda p, m: p - 1e-3 * m, parameters, momenta), momenta
 
     return step
 
 
-def _verify(row: Row, programs: dict[runner.Key, runner.Program]) -> None:
+def _verify(row: Row, programs: dict[runner.Key, runner.Program], reference: str) -> None:
     """The momenta start at zero, so one step leaves the gradient in them."""
     gradient = lambda key: np.concatenate([np.asarray(m).ravel() for m in programs[key]()[2]])
-    expected = gradient(("usual", "step"))
-    for key in programs.keys() - {("usual", "step")}:
+    expected = gradient((reference, "step"))
+    for key in programs.keys() - {(reference, "step")}:
         try:
             error = float(np.linalg.norm(gradient(key) - expected) / np.linalg.norm(expected))
             row.column(key[0]).rounding["step"] = error
@@ -103,28 +109,39 @@ def _verify(row: Row, programs: dict[runner.Key, runner.Program]) -> None:
             row.fail(key[0], failure)
 
 
-def _prepare(model: _Model, row: Row) -> Prepared:
+def _arguments(model: _Model) -> tuple[Any, ...]:
     x = random(0, model.shape, jnp.bfloat16)
     parameters = _initial(model.network, x)
-    args = (*jax.device_put((parameters, [np.zeros_like(p) for p in parameters])), x)
+    return *jax.device_put((parameters, [np.zeros_like(p) for p in parameters])), x
+
+
+def accelerated_step(name: str, small: bool) -> tuple[Callable[..., Any], tuple[Any, ...]]:
+    model = _models(small)[name]
+    return _step(model.network, "ours"), _arguments(model)
+
+
+def _prepare(model: _Model, rivals: bool, row: Row) -> Prepared:
+    args, columns = _arguments(model), model.columns if rivals else [_UNFUSED, "ours"]
     calls = {
-        (column, "step"): runner.Call(_step(model.network, column), args, _OPTIONS)
-        for column in model.columns
+        (column, "step"): runner.Call(_step(model.network, column), args, OPTIONS)
+        for column in columns
     }
     programs = runner.compile_all(calls, row)
     for (column, _), program in programs.items():
         row.column(column).bytes["step"] = runner.peak_bytes(program)
     row.facts.update(
         shape=model.shape,
-        parameters=sum(p.size for p in parameters),
+        parameters=sum(p.size for p in args[0]),
         command_buffers=NO_COMMAND_BUFFERS not in os.environ.get("XLA_FLAGS", "").split(),
     )
-    return Prepared(programs, lambda: _verify(row, programs))
+    return Prepared(programs, lambda: _verify(row, programs, columns[0]))
 
 
-def trials(small: bool) -> list[Trial]:
+def trials(small: bool, rivals: bool) -> list[Trial]:
     footprint = 0 if small else 6 << 30
     return [
-        Trial("models", name, functools.partial(_prepare, model), footprint, timing.wall_clock)
+        Trial(
+            "models", name, functools.partial(_prepare, model, rivals), footprint, timing.wall_clock
+        )
         for name, model in _models(small).items()
     ]

@@ -3,7 +3,8 @@
 import argparse
 import pathlib
 
-from bench.tuning import data, fit, worth
+from bench.tuning import data, fit, layers, worth
+from jax_ops._core import gpus
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -15,17 +16,20 @@ def main(argv: list[str] | None = None) -> None:
     timed.add_argument("--layers", type=int, default=600, help="random ones of each kind")
     timed.add_argument("--seed", type=int, default=0)
     timed.add_argument("--seconds", type=float, default=150, help="for the plans, and for XLA")
+    timed.add_argument("--kind", choices=layers.KINDS, default="plain", help="of the layers")
     fitted = commands.add_parser("fit", help="rewrite rates.h and xla_rates.py from the times")
     fitted.add_argument("only", nargs="?", default="", help='such as "depthwise|single_wave|xla"')
     fitted.add_argument("--rounds", type=int, default=10, help="the best one is kept")
+    fitted.add_argument("--fused", action="store_true", help="only the neighbours' rates")
+    fitted.add_argument("--card", default=gpus.TUNED.name, help="as the files' names begin")
     commands.add_parser("worth", help="print what would be lost without each kernel")
     args = parser.parse_args(argv)
     if args.command == "measure":
         from bench.tuning import measure
 
-        measure.run(args.output, args.commit, args.layers, args.seed, args.seconds)
+        measure.run(args.output, args.commit, args.layers, args.seed, args.seconds, args.kind)
     elif args.command == "fit":
-        fit.run(data.load(), args.only, args.rounds)
+        fit.run(data.load(args.card), args.only, args.rounds, args.fused)
     else:
         worth.run(data.load())
 

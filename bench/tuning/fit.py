@@ -10,11 +10,12 @@ import scipy.optimize
 
 from bench.tuning.data import XLA, Record
 from jax_ops._conv import choice, xla_rates
-from jax_ops._core import plans
+from jax_ops._core import gpus, plans
 from jax_ops._core.extension import native
 
 RATES = pathlib.Path(__file__).parents[2] / "xla_ext/ops/conv/rates.h"
 _NUMBER = re.compile(r"(?<![\w.])\d[\d.]*(?:e[-+]?\d+)?")
+_OF_NEIGHBOURS = re.compile(r"\b(source|prologue)\w* = $")
 # A rate that the measurements say little about stays near what it was.
 _INERTIA = 0.25
 # A pick depends on the errors within a call, and the benchmark's layers are the ones people run.
@@ -28,19 +29,21 @@ def fitted(
     us: np.ndarray,
     weights: np.ndarray,
     rates: Sequence[float],
+    free: Sequence[bool] | None = None,
 ) -> list[float]:
     """Least squares on the logarithms, of the times and of the rates. A rate of 0 stays 0."""
     calls = np.unique(calls, return_inverse=True)[1]
+    basis = np.eye(len(rates))[slice(None) if free is None else np.array(free)]
 
     def residuals(logs: np.ndarray) -> np.ndarray:
-        errors = np.log(np.maximum(estimate(rates * np.exp(logs)), 0.1) / us)
+        errors = np.log(np.maximum(estimate(rates * np.exp(logs @ basis)), 0.1) / us)
         means = np.bincount(calls, errors * weights) / np.bincount(calls, weights)
         within = _WITHIN_A_CALL * (errors - means[calls])
         return np.concatenate([weights * errors, weights * within, _INERTIA * logs])
 
-    start = np.zeros(len(rates))
+    start = np.zeros(len(basis))
     found = scipy.optimize.least_squares(residuals, start, loss="soft_l1", f_scale=0.1, max_nfev=12)
-    return [float(f"{rate:.3g}") for rate in rates * np.exp(found.x)]
+    return [float(f"{rate:.3g}") for rate in rates * np.exp(found.x @ basis)]
 
 
 def _block(text: str, family: tuple[str, str]) -> slice:
@@ -54,7 +57,7 @@ def _weight(record: Record) -> float:
     return 1 if record.layer.is_random else _IN_BENCHMARK
 
 
-def _fit_families(records: Sequence[Record], wanted: str, rounds: int) -> None:
+def _fit_families(records: Sequence[Record], wanted: str, rounds: int, fused: bool) -> None:
     timed = [
         (call, "depthwise" if record.layer.is_depthwise else "dense", plan, us)
         for call, record in enumerate(records)
@@ -79,7 +82,9 @@ def _fit_families(records: Sequence[Record], wanted: str, rounds: int) -> None:
             block, sample = _block(text, family), native.Sample([timed[i][2] for i in own])
             estimate = lambda rates, s=sample: s.cycles(rates) / plans.CYCLES_OF_MICROSECOND
             rates = [float(number) for number in _NUMBER.findall(text[block])]
-            rates = fitted(estimate, calls[own], us[own], weights[own], rates)
+            before = (text[block][: number.start()] for number in _NUMBER.finditer(text[block]))
+            free = [bool(_OF_NEIGHBOURS.search(words)) == fused for words in before]
+            rates = fitted(estimate, calls[own], us[own], weights[own], rates, free)
             written = _NUMBER.sub("%g", text[block]) % tuple(rates)
             text = text[: block.start] + written + text[block.stop :]
             estimates[own] = estimate(rates)
@@ -120,12 +125,14 @@ def _fit_xla(records: Sequence[Record]) -> None:
         own = [r for r in records if XLA in r.us and (r.call == "wgrad") == is_wgrad]
         counts, us = np.array([_xla_counts(r) for r in own]), np.array([r.us[XLA] for r in own])
         weights = np.sqrt([_weight(r) for r in own])
-        columns.append(fitted(counts.dot, np.arange(len(own)), us, weights, rates))
-        _report("XLA's wgrad" if is_wgrad else "XLA's fprop and dgrad", counts @ columns[-1], us)
-    old, new = (geometric_mean(side_losses(records, x)) - 1 for x in (standing, columns))
-    print(f"Wrong sides lose {new:.1%} with these rates, and {old:.1%} with those that stand.")
-    if new >= old:
-        return
+        found = fitted(counts.dot, np.arange(len(own)), us, weights, rates)
+        _report("XLA's wgrad" if is_wgrad else "XLA's fprop and dgrad", counts @ found, us)
+        weighed = [r for r in own for _ in range(round(_weight(r)))]
+        old, new = (geometric_mean(side_losses(weighed, [x, x])) - 1 for x in (rates, found))
+        print(
+            f"  Wrong sides lose {new:.1%} with these rates, and {old:.1%} with those that stand."
+        )
+        columns.append(found if new < old else rates)
     path = pathlib.Path(xla_rates.__file__)
     lines = (
         f'    "{name}": ({a:g}, {b:g}),\n'
@@ -134,6 +141,12 @@ def _fit_xla(records: Sequence[Record]) -> None:
     path.write_text(
         path.read_text().partition("RATES = {")[0] + "RATES = {\n" + "".join(lines) + "}\n"
     )
+
+
+def _mark_as_tuned(gpu: gpus.Gpu) -> None:
+    path, fields = pathlib.Path(gpus.__file__), ", ".join(map(str, gpu[1:]))
+    line = f'TUNED = Gpu("{gpu.name.upper()}", {fields})'
+    path.write_text(re.sub("(?m)^TUNED = .*", line, path.read_text()))
 
 
 def _report(name: str, estimates: np.ndarray, us: np.ndarray) -> None:
@@ -152,9 +165,12 @@ def geometric_mean(ratios: Sequence[float]) -> float:
     return math.exp(sum(map(math.log, ratios)) / len(ratios))
 
 
-def run(records: Sequence[Record], wanted: str, rounds: int) -> None:
+def run(records: Sequence[Record], wanted: str, rounds: int, fused: bool) -> None:
     """Fits what the regular expression `wanted` finds among "xla" and the families' names."""
-    known = [record for record in records if not record.layer.is_held_out]
-    _fit_families(known, wanted, rounds)
-    if re.search(wanted, XLA):
+    known = [
+        r for r in records if not r.layer.is_held_out and bool(r.layer.input_activation) == fused
+    ]
+    _fit_families(known, wanted, rounds, fused)
+    if re.search(wanted, XLA) and not fused:
         _fit_xla(known)
+    _mark_as_tuned(records[0].gpu)

@@ -3,7 +3,7 @@
 import math
 import random
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -38,6 +38,7 @@ class Layer(NamedTuple):
     bias: bool = False
     activation: str | None = None
     segments: bool = False
+    input_activation: str | None = None  # only the calls that fuse neighbours are timed then
 
     @property
     def geometry(self) -> Geometry:
@@ -84,6 +85,25 @@ class Layer(NamedTuple):
                 for name, flags in wanted.items()
             }
         shared, weight = (geometry, self.groups, Precision.DEFAULT), self.for_choice().weight
+        if self.input_activation:
+            own: Any = {"input_activation": Activation(self.input_activation, 0.1)}
+            fprop, dgrad = (
+                dense.Dense(*shared, **own),
+                dense.InputGradient(*shared, self.length, **own),
+            )
+            return {
+                "fprop, activated": plans.call_of(fprop, x, weight, bias),
+                "fprop, residual": plans.call_of(dense.Dense(*shared), x, weight, bias, y, None),
+                "fprop, both": plans.call_of(fprop, x, weight, bias, y, None),
+                "dgrad, activated": plans.call_of(dgrad, y, weight, None, None, x),
+                "dgrad, both": plans.call_of(dgrad, y, weight, None, x, x),
+                "backward, activated": plans.call_of(
+                    dense.Backward(*shared, bias, **own), x, weight, y, None
+                ),
+                "backward, both": plans.call_of(
+                    dense.Backward(*shared, bias, **own), x, weight, y, x
+                ),
+            }
         return {
             "fprop": plans.call_of(dense.Dense(*shared, activation), x, weight, bias),
             "dgrad": plans.call_of(dense.InputGradient(*shared, self.length), y, weight, None),
@@ -119,6 +139,79 @@ def of_benchmark() -> list[Layer]:
         and not case.name.endswith(TENFOLD)
         and not case.options.get("state")
     ]
+
+
+def of_residual_units() -> Iterator[Layer]:
+    """The dense layers of the benchmark's blocks."""
+    for name, dtype, shape, windows, activation in [
+        ("hifigan-32", "bfloat16", (16, 32, 65536, True), [(7, 3), (7, 1)], "leaky_relu"),
+        ("hifigan-64-ncl", "bfloat16", (16, 64, 32768, False), [(3, 5), (3, 1)], "leaky_relu"),
+        ("hifigan-128-f32", "float32", (16, 128, 8192, True), [(7, 3)], "leaky_relu"),
+        ("hifigan-256-small", "float32", (16, 256, 256, True), [(11, 5)], "leaky_relu"),
+        ("encodec-32-f32", "float32", (16, 32, 24000, True), [(3, 1), (1, 1)], "elu"),
+        ("dac-96", "bfloat16", (24, 96, 16384, True), [(1, 1)], "relu"),
+        ("genome-768", "bfloat16", (1, 768, 65536, True), [(5, 1), (1, 1)], "gelu_tanh"),
+    ]:
+        batch, channels, length, last = shape
+        for width, dilation in windows:
+            window = width, 1, dilation, width // 2 * dilation, width // 2 * dilation
+            layer = Layer(name, False, dtype, batch, 1, channels, channels, length, *window, last)
+            yield layer._replace(bias=True, input_activation=activation)
+
+
+def with_neighbours(count: int, seed: int) -> Iterator[Layer]:
+    """The blocks' layers, and random ones with enough channels for a residual unit."""
+    yield from of_residual_units()
+    for index, layer in enumerate(drawn(count, seed)):
+        if not layer.is_depthwise and min(layer.channels, layer.outs) >= 8:
+            name = ("leaky_relu", "elu", "silu")[index % 3]
+            yield layer._replace(activation=None, input_activation=name)
+
+
+def with_long_filters(count: int, seed: int) -> Iterator[Layer]:
+    """The benchmark's, and random depthwise layers with 128 to 4,096 taps."""
+    yield from (layer for layer in of_benchmark() if layer.is_depthwise and layer.width > 128)
+    draw = random.Random(seed)
+    for layer in drawn(count, seed):
+        width = round(2 ** draw.uniform(7, 12))
+        if layer.is_depthwise and math.prod(layer.x.shape) * width < 4e9:
+            low = draw.choice([width - 1, width // 2])
+            window: Any = {
+                "width": width,
+                "stride": 1,
+                "dilation": 1,
+                "low": low,
+                "high": width - 1 - low,
+            }
+            yield layer._replace(outs=1, activation=None, segments=False, **window)
+
+
+def wide(count: int, seed: int) -> Iterator[Layer]:
+    """The benchmark's, and random ones of 128 to 1,024 channels and 10 to 160 GFLOP forward."""
+    yield from (layer for layer in of_benchmark() if layer.name.startswith("wide"))
+    draw = random.Random(seed)
+    for index in range(count):
+        channels, outs = draw.choices([128, 192, 256, 320, 384, 512, 768, 1024], k=2)
+        stride = draw.choice([1, 1, 1, 2, 2, 3, 4, 5, 8])
+        width = draw.choice([1, 3, 5, 7, 11] if stride == 1 else [stride + 1, 2 * stride])
+        dilation = draw.choice([1, 1, 3, 9]) if stride == 1 and width > 1 else 1
+        products = 5e9 * 2 ** draw.uniform(0, 4)
+        windows = min(products / (channels * outs * width), 1e8 / max(channels * stride, outs))
+        batch, pad = draw.choice([2, 4, 8, 16, 32]), (width - 1) * dilation // 2
+        unit, dtype = draw.choice([1, 8]), draw.choice(["float32", "float32", "bfloat16"])
+        length = math.ceil(windows * stride / batch / unit) * unit
+        shape = batch, 1, channels, outs, length, width, stride, dilation, pad, pad
+        yield Layer(
+            f"{_RANDOM}-wide-{seed}-{index}", False, dtype, *shape, draw.random() < 0.4, True
+        )
+
+
+KINDS: dict[str, Any] = {
+    "plain": lambda count, seed: [*of_benchmark(), *drawn(count, seed)],
+    "fused": with_neighbours,
+    "long": with_long_filters,
+    "wide": wide,
+}
 
 
 def _draw(draw: random.Random, name: str, is_depthwise: bool) -> Layer:

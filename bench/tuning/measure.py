@@ -4,6 +4,7 @@ import concurrent.futures
 import functools
 import itertools
 import math
+import multiprocessing
 import os
 import pathlib
 import random
@@ -23,7 +24,7 @@ from bench.tuning import data, layers
 from bench.tuning.data import Record
 from bench.tuning.layers import Layer
 from jax_ops._conv.choice import Pass
-from jax_ops._core import plans
+from jax_ops._core import gpus, plans
 from jax_ops._core.call import present
 from jax_ops._core.extension import native
 from jax_ops._core.kernel import Struct
@@ -35,10 +36,10 @@ _BEST, _BEST_IN_BENCHMARK, _GOOD, _ANY = 4, 16, 3, 1
 _HOPELESS = 6  # times the best estimate
 
 
-def _labels(layer: Layer) -> dict[str, list[str]]:
+def _labels(layer: Layer, gpu: gpus.Gpu) -> dict[str, list[str]]:
     draw, chosen = random.Random(layer.name), {}
     for name, call in layer.calls().items():
-        found = sorted((plan.cycles, plan.label) for plan in plans.candidates(*call, plans.H100))
+        found = sorted((plan.cycles, plan.label) for plan in plans.candidates(*call, gpu))
         kernels: dict[str, list[str]] = {}
         for cycles, label in found:
             if cycles <= min(_HOPELESS * found[0][0], 1e9):
@@ -89,7 +90,7 @@ def _time_plans(batch: Sequence[tuple[Layer, dict[str, list[str]]]]) -> list[Rec
     for layer, chosen in batch:
         for name, (call, operands) in layer.calls().items():
             addresses = list(_addresses(*map(present, plans.buffers(call, operands))))
-            records.append(Record(layer, name, {}))
+            records.append(Record(layer, name, {}, gpus.at_hand()))
             for label in chosen[name]:
                 with plans.forcing(label):
                     direct = plans.direct(call, operands, addresses)
@@ -123,7 +124,7 @@ def _time_xla(batch: Sequence[Layer]) -> list[Record]:
     programs = runner.compile_all(calls)
     pairs = zip(programs, timing.device_clock(list(programs.values())), strict=True)
     return [
-        Record(batch[int(index)], name, {data.XLA: round(sample.us, 2)})
+        Record(batch[int(index)], name, {data.XLA: round(sample.us, 2)}, gpus.at_hand())
         for (index, name), sample in pairs
         if isinstance(sample, timing.Sample)
     ]
@@ -136,16 +137,22 @@ def _batches(items: Sequence[Any], seconds: float) -> Iterator[Sequence[Any]]:
         yield items[start : start + _BATCH_LAYERS]
 
 
-def run(path: pathlib.Path, commit: str, count: int, seed: int, seconds: float) -> None:
+def run(path: pathlib.Path, commit: str, count: int, seed: int, seconds: float, kind: str) -> None:
     os.environ["XLA_FLAGS"] = f"{os.environ.get('XLA_FLAGS', '')} {NO_COMMAND_BUFFERS}"
-    chosen = [*layers.of_benchmark(), *layers.drawn(count, seed)]
-    with concurrent.futures.ProcessPoolExecutor() as pool:  # before JAX starts its threads
-        labelled = list(zip(chosen, pool.map(_labels, chosen, chunksize=8), strict=True))
+    chosen = list(layers.KINDS[kind](count, seed))
+    device, gpu = jax.devices("cuda")[0], gpus.at_hand()
+    # JAX has started its threads, so a fork would not be safe.
+    with concurrent.futures.ProcessPoolExecutor(
+        mp_context=multiprocessing.get_context("spawn")
+    ) as pool:
+        labels = pool.map(_labels, chosen, itertools.repeat(gpu), chunksize=8)
+        labelled = list(zip(chosen, labels, strict=True))
     path.unlink(missing_ok=True)
-    machine = {"device": jax.devices("cuda")[0].device_kind, "jax": jax.__version__}
+    limits = dict(zip(gpu._fields[1:], gpu[1:], strict=True))
+    machine = {"device": device.device_kind, "gpu": limits, "jax": jax.__version__}
     data.append(path, [machine | {"commit": commit, "layer": Layer._fields}])
     for batch in _batches(labelled, seconds):
-        data.append(path, _time_plans(batch))
+        data.append(path, [record[:3] for record in _time_plans(batch)])
     rivalled = [x for x in chosen if not x.is_depthwise and x.for_choice().has_rival(Pass.FPROP)]
-    for batch in _batches(rivalled, seconds):
-        data.append(path, _time_xla(batch))
+    for batch in _batches(rivalled if kind != "fused" else [], seconds):
+        data.append(path, [record[:3] for record in _time_xla(batch)])

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import tabulate
 
-from bench.tuning.data import XLA, Record
+from bench.tuning.data import Record
 from bench.tuning.fit import geometric_mean
 from bench.tuning.layers import Layer
 from jax_ops._core import plans
@@ -18,11 +18,7 @@ def _best(
 
     def fastest(call: str) -> float:
         times = calls.get(call, {}).items()
-        others = (
-            us
-            for label, us in times
-            if label != XLA and not (without and label.startswith(without))
-        )
+        others = (us for label, us in times if not (without and label.startswith(without)))
         return min(others, default=math.inf)
 
     apart = math.inf if is_depthwise else fastest("dgrad") + fastest("wgrad")
@@ -32,9 +28,10 @@ def _best(
 def run(records: Sequence[Record]) -> None:
     layers: dict[Layer, dict[str, dict[str, float]]] = {}
     kernels = set()
-    for layer, call, us in records:
+    for record in records:
+        layer, call, us = record.layer, record.call, {p.label: us for p, us in record.plans()}
         layers.setdefault(layer, {})[call] = us
-        names = (plans.name_of(label) for label in us if label != XLA)
+        names = (plans.name_of(label) for label in us)
         for name in names:
             # A dense family's passes are kernels of their own.
             own = [name.split()[0], name.rpartition(" ")[0], *[name] * (not layer.is_depthwise)]
