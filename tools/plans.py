@@ -13,9 +13,9 @@ def main() -> None:
     args = parser.parse_args()
     for layer in [*layers.of_benchmark(), *layers.drawn(args.layers, seed=0)]:
         for name, call in layer.calls().items():
-            for capability, traits in GPUS.items():
-                route = plans.route(*call, plans.Gpu(capability, *traits))
-                print(layer.name, name, capability, " + ".join(step.label for step in route))
+            for model, gpu in GPUS.items():
+                route = plans.route(*call, gpu)
+                print(layer.name, name, model, " + ".join(step.label for step in route))
 
 
 if __name__ == "__main__":
