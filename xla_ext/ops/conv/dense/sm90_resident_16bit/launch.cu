@@ -49,7 +49,7 @@ void Family::launch(device::Stream stream, const Plan& chosen, const Arguments& 
   plan.prologue = plan.has_wgrad ? c.prologue : p.prologue, plan.sources = p.sources;
   arguments.split_k(stream, plan.splits, [&](const reduce::SumPair& sums) {
     plan.wgrad.sums = sums;
-    visit_flag(plan.is_fused, [&]<typename Fused>(Fused) {
+    visit_flag(plan.is_fused(), [&]<typename Fused>(Fused) {
       plan.type == Type::kF16 ? launch_as<f16, Fused::value>(stream, plan)
                               : launch_as<bf16, Fused::value>(stream, plan);
     });

@@ -277,15 +277,14 @@ void list_plans(const Layer& l, int64_t max_splits, Gpu gpu, Emit<Plan> emit) {
         Plan plan{};
         plan.pass = l.pass, plan.type = l.type, plan.windows = windows, plan.groups = groups;
         plan.has_wgrad = l.pass == kBackward, plan.own = cut.runs_of(l.count, 1, 0, windows);
-        plan.prologue = l.activation, plan.sources = l.sources,
-        plan.is_fused = l.activation || l.sources;
+        plan.prologue = l.activation, plan.sources = l.sources;
         plan_inputs(plan, l, cut);
         if (!std::ranges::all_of(plan.inputs, fits_boxes)) continue;
         if (plan.has_wgrad && !plan_wgrad(plan, l, cut)) continue;
         if (!plan_grid(plan, l, cut, max_splits, gpu)) continue;
         plan_fprop(plan, l, cut);
         if (!fits_boxes(plan.fprop.result) || groups * plan.fprop.columns > kMostChannels) continue;
-        if (plan.is_fused && !is_all_boxes(plan)) continue;
+        if (plan.is_fused() && !is_all_boxes(plan)) continue;
         plan_crews(plan);
         for (plan.depth = 2; plan.depth <= kMaxDepth; ++plan.depth) {
           plan_memory(plan);

@@ -152,9 +152,10 @@ struct Plan {
   Pass pass;
   // The prologue is that of the last input. The sources arrive as boxes in the result's spans: the
   // residual where the sums will be, and the factors where a preactivation would.
-  bool is_fused;
   Activation prologue;
   Sources sources;
+
+  bool is_fused() const { return prologue || sources; }
 };
 
 struct Rates;

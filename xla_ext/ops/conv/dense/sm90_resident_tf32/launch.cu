@@ -18,7 +18,7 @@ void launch_as(device::Stream stream, const Plan& plan) {
 
 template <int N>
 void launch_as(device::Stream stream, const Plan& plan) {
-  visit_flag(plan.is_fused, [&]<typename Fused>(Fused) {
+  visit_flag(plan.is_fused(), [&]<typename Fused>(Fused) {
     plan.fprop.x.channels_last() ? launch_as<N, true, Fused::value>(stream, plan)
                                  : launch_as<N, false, Fused::value>(stream, plan);
   });

@@ -101,8 +101,7 @@ void list_plans(Plan plan, int64_t max_splits, Gpu gpu, Emit<Plan> emit) {
   const Fprop& p = plan.fprop;
   plan.warpgroups = kConsumers - plan.has_wgrad * kWgradConsumers;
   plan.taps = SmallDivider(p.taps), plan.whole_vectors = has_vectors(p.y, p.outs);
-  plan.is_fused = p.prologue || p.sources;
-  if (plan.is_fused && !plan.whole_vectors) return;
+  if (plan.is_fused() && !plan.whole_vectors) return;
   for (const int columns : kColumnCounts) {
     for (const int stage_taps : {int(p.taps), 1}) {
       plan.columns = columns, plan.stage_taps = stage_taps;

@@ -46,7 +46,8 @@ struct Plan {
   } units[kMaxUnits + kWgradConsumers];  // those past the last are in stage `stages`
   int bias_tap;                          // the one that meets every position of dy
   reduce::SumPair sums;
-  bool is_fused;
+
+  bool is_fused() const { return fprop.prologue || fprop.sources; }
 };
 
 struct Rates;

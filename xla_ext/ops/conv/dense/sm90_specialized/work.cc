@@ -30,8 +30,9 @@ int producers_of(const Plan& plan) {
 }
 
 // A stage's load, and the wait for the first stage.
-std::pair<Load, double> loading(const Rates::Producer& k, const Plan& plan, const SlotPlan& slots,
-                                double windows, double crossings) {
+std::pair<Load, double> loading(const Rates::Producer& k, const Plan& plan, double windows) {
+  const SlotPlan& slots = plan.x;
+  const double crossings = (slots.batch > 1) * windows / slots.count.divisor();
   const auto& way = slots.piece_bytes == kVectorBytes ? k.vectors
                     : slots.piece_bytes               ? k.words
                     : slots.channels_last             ? k.halves
@@ -80,8 +81,7 @@ Work Family::work(const Problem& problem, const Plan& plan, const Rates& k) {
 
   const int steps = std::ceil((plan.all_taps - shorter / all_columns) / plan.tap_tiles.divisor() *
                               plan.x.strips.divisor() / 2);
-  const auto [loads, first_load] =
-      loading(k.producer, plan, plan.x, rows, (plan.x.batch > 1) * rows / plan.x.count.divisor());
+  const auto [loads, first_load] = loading(k.producer, plan, rows);
   const Load products = multiplying(k.consumer, plan, steps);
   const double streamed = !plan.resident * steps * kStepBytes * shape.columns;
   const int rounded = (size == 4) * consumers * steps * shape.tiles;

@@ -10,7 +10,7 @@ namespace {
 
 void launch_dense(device::Stream stream, int64_t max_parts, const Arguments& arguments) {
   using Dense = dense::general::Family;
-  const auto& [conv, pass, arrays, next_state, workspace, is_fused] = arguments;
+  const auto& [conv, pass, arrays, states, workspace, is_fused] = arguments;
   dense::Fprop p = dense::fprop_of(conv, conv.channels);
   p.x.data = const_cast<void*>(arrays.x.data), p.x.instance_stride = arrays.x.instance_stride;
   p.y.data = const_cast<void*>(arrays.dy.data), p.y.instance_stride = arrays.dy.instance_stride;
