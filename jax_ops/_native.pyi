@@ -9,6 +9,7 @@ toolkit_version: int  # as 1000 * major + 10 * minor, like the driver's
 machine_code: list[int]  # such as 86 for sm_86
 max_split: int  # the most parts that a fused depthwise call gives
 least_long_width: int
+same_bits_width: int
 tiled_stride: int  # the longest stride whose depthwise backward pass goes by tiles
 
 class Call:

@@ -36,7 +36,7 @@ def _draws(fine, usual=integers):
     return [fractions if fine == name else usual for name in ("x", "dy")]
 
 
-def _forcing(plan):
+def forcing_if_named(plan):
     return plans.forcing(plan) if plan else contextlib.nullcontext()
 
 
@@ -97,7 +97,7 @@ def conv1d(
     )
     scale = F32.type(1 - 2.0**-20)
     given = ([x * scale, w * scale, *inputs[2:]], dy * scale) if shrunk else (inputs, dy)
-    with allowing(dtype), _forcing(plan):
+    with allowing(dtype), forcing_if_named(plan):
         y, gradients = value_and_gradients(function, *given)
     if shrunk:
         gradients = gradients[:2]  # the bias's is no product
@@ -393,7 +393,7 @@ def causal_conv1d(
         )
         return turn(y) * signs[1] if gated else turn(y), turn(final)
 
-    with allowing(dtype), _forcing(plan):
+    with allowing(dtype), forcing_if_named(plan):
         results, gradients = value_and_gradients(function, [x, w, b, before], (dy, dfinal))
     actual = [*results, *gradients][: 6 if state else 5]
     for index, (got, wanted) in enumerate(zip(actual, expected, strict=False)):

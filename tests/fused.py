@@ -1,14 +1,12 @@
 """Compares a convolution and its neighbours with the reference: the value and every gradient."""
 
-import contextlib
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 import jax_ops
-from jax_ops._core import plans
 from tests import reference
+from tests.checks import forcing_if_named
 from tests.support import (
     F32,
     allowing,
@@ -164,7 +162,7 @@ def conv1d(
         return jnp.concatenate(list(map(turn, jax.tree.leaves(ys))), 1)
 
     chosen = {name: a for name, a in arrays.items() if wanted is None or name in wanted}
-    with allowing(dtype), plans.forcing(plan) if plan else contextlib.nullcontext():
+    with allowing(dtype), forcing_if_named(plan):
         actual, (found,) = value_and_gradients(function, [chosen], dy)
     # u and its cotangent are rounded, and so is whatever passes between a kernel and plain JAX.
     is_dense = groups != channels or outs > channels == 1

@@ -83,6 +83,7 @@ PYBIND11_MODULE(_native, module) {
   module.def("depthwise_workspace", &depthwise::workspace_bytes);
   module.attr("max_split") = depthwise::kMaxSplit;
   module.attr("least_long_width") = depthwise::sm90_banded::kLeastLongWidth;
+  module.attr("same_bits_width") = depthwise::kSameBitsWidth;
   module.attr("tiled_stride") = depthwise::kMaxTiledStride;
 
   py::class_<Gpu>(module, "Gpu").def(py::init<int, int, int, bool>()).def("astuple", [](Gpu gpu) {

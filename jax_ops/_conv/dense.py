@@ -25,6 +25,7 @@ from jax_ops._core.kernel import (
     Signature,
     Struct,
     accumulator,
+    struct_of,
 )
 from jax_ops._core.lowering import bounded
 from jax_ops._core.reduce import sum_to
@@ -184,11 +185,7 @@ class Dense(_Dense):
     ) -> Arrays:
         """Given the cotangent of the sums."""
         activated = self.activation.name is not None
-        if (
-            wanted[0]
-            and wanted[1]
-            and shares_backward(self.layer(1, wanted[0], Struct(weight.shape, weight.dtype)))
-        ):
+        if wanted[0] and wanted[1] and shares_backward(self.layer(1, wanted[0], struct_of(weight))):
             return run(Backward(*self.shared, wanted[2], activated=activated), x, weight, dy)
         dx = dweight = dbias = None
         if wanted[0]:
@@ -312,7 +309,7 @@ class Backward(_Dense):
     def halves(self, x: Any, weight: Any) -> tuple[InputGradient, WeightGradient]:
         return (
             InputGradient(*self.shared, x.shape[self.geometry.length_axis]),
-            WeightGradient(*self.shared, Struct(weight.shape, weight.dtype), self.bias),
+            WeightGradient(*self.shared, struct_of(weight), self.bias),
         )
 
     def can_share(self, slot: int) -> bool:

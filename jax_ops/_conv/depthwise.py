@@ -14,6 +14,7 @@ from jax_ops._conv.geometry import Activation, Geometry
 from jax_ops._conv.neighbours import Neighbours
 from jax_ops._conv.trim import pad_length
 from jax_ops._core.call import fill, present
+from jax_ops._core.dispatch import of_some
 from jax_ops._core.extension import native
 from jax_ops._core.kernel import (
     HALOS,
@@ -146,11 +147,7 @@ class DepthwiseBackward(_Depthwise):
 
     def plain(self, *operands: Any) -> Arrays:
         *inputs, taps, dy = operands
-
-        def of_wanted(*values: jax.Array) -> jax.Array:
-            pairs = zip(fill(self.wanted, values), inputs, strict=True)
-            return self.convolve(*(old if new is None else new for new, old in pairs), taps)
-
+        of_wanted = of_some(self.convolve, [*inputs, taps], [*self.wanted, False])
         wide = accumulator(dy.dtype)
         chosen = [x.astype(wide) for x, wanted in zip(inputs, self.wanted, strict=True) if wanted]
         return fill(self.wanted, jax.vjp(of_wanted, *chosen)[1](dy.astype(wide)))

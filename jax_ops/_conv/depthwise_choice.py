@@ -7,8 +7,8 @@ import jax
 
 from jax_ops._conv.depthwise import Depthwise, DepthwiseBackward
 from jax_ops._conv.depthwise_fused import FusedDepthwise
-from jax_ops._conv.geometry import Activation, Geometry
-from jax_ops._conv.neighbours import AFTER, BEFORE, Neighbours, after_beside, pass_microseconds
+from jax_ops._conv.geometry import Geometry
+from jax_ops._conv.neighbours import AFTER, BEFORE, GLU, Neighbours, after_beside, pass_microseconds
 from jax_ops._conv.prologue import prologue
 from jax_ops._conv.slots import MAX_SPLIT, Operands
 from jax_ops._conv.step import IndirectStep, Rows
@@ -16,8 +16,6 @@ from jax_ops._core import plans
 from jax_ops._core.autodiff import apply
 from jax_ops._core.call import present
 from jax_ops._core.kernel import Arrays, Implementation, Struct, are_positive, struct_of
-
-_GLU = Activation("glu")
 
 
 def can_fuse(x: Any, weight: Any, geometry: Geometry) -> bool:
@@ -33,7 +31,7 @@ def _microseconds(
     """Of both passes, less what costs the same whether `fused` is fused or not."""
     x, geometry = given.x, base.geometry
     channels = FusedDepthwise(base, neighbours).channels(x)
-    channels //= 1 + (neighbours.input_activation == _GLU)
+    channels //= 1 + (neighbours.input_activation == GLU)
     u = Struct(geometry.ordered(x.shape[0], channels, x.shape[geometry.length_axis]), x.dtype)
     y = Struct(geometry.out_shape(x.shape, *given.weight.shape), x.dtype)
     left = [
@@ -66,7 +64,7 @@ def _choose(
         return ()
     split = neighbours.split or ()
     after = AFTER if len(split) <= MAX_SPLIT and 0 not in split else AFTER[:-1]
-    options = [after] if neighbours.input_activation == _GLU else [BEFORE + after, BEFORE, after]
+    options = [after] if neighbours.input_activation == GLU else [BEFORE + after, BEFORE, after]
     useful = [
         fused
         for fused in options

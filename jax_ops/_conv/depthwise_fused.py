@@ -51,12 +51,9 @@ class _Fused(Kernel):
         return len(self.spans.input.within(x.shape[self.geometry.channel_axis]))
 
     def labels(self) -> Operands:
-        """A device cannot find a slice or a part among its own share of the channels."""
         signal, _, channel, *_ = unfused = self.base.labels()
         labels: list[Axes] = [*unfused, signal, signal, signal, channel, channel]
-        if self.neighbours.split is not None or any(
-            s.stop is not None for s in present(self.spans)
-        ):
+        if self.neighbours.has_parts:
             labels = [tuple(None if name == "channel" else name for name in own) for own in labels]
         return Operands(*labels)
 

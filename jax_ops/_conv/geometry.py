@@ -76,6 +76,10 @@ class Geometry(NamedTuple):
     def ordered(self, batch: _T, channels: _T, length: _T) -> tuple[_T, _T, _T]:
         return (batch, length, channels) if self.channels_last else (batch, channels, length)
 
+    def is_causal(self, width: int) -> bool:
+        """Whether each input is the last of one output's window."""
+        return (self.stride, self.low, self.high) == (1, (width - 1) * self.dilation, 0)
+
     def out_length(self, length: int, width: int) -> int:
         room = length + self.low + self.high - (width - 1) * self.dilation - 1
         return max(room // self.stride + 1, 0)

@@ -25,8 +25,7 @@ _MOST_SLOWER = 4
 def positions(kernel: Kernel, geometry: Geometry, channels: int, *operands: Any) -> int | None:
     """`Kernel.halo` for a depthwise layer whose u has so many channels."""
     x, (outs, width) = operands[0], operands[1].shape
-    is_causal = geometry[:4] == (1, geometry.dilation, (width - 1) * geometry.dilation, 0)
-    if not is_causal or outs != channels or not math.prod(x.shape):
+    if not geometry.is_causal(width) or outs != channels or not math.prod(x.shape):
         return None
     state = Struct(geometry.ordered(x.shape[0], channels, geometry.low), x.dtype)
     with_state = plans.microseconds(kernel, *operands[:STATE], state, *operands[STATE + 1 :])

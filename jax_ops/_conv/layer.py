@@ -75,8 +75,7 @@ class Layer(NamedTuple):
     def takes_state(self, weight: Any) -> bool:
         """Whether it is a causal depthwise layer, whose kernels can read a state."""
         is_depthwise = weight.shape[:2] == (self.groups, 1) and not self.transposed
-        stride, dilation, low, high, _ = self.geometry
-        is_causal = (stride, low, high) == (1, (weight.shape[2] - 1) * dilation, 0)
+        is_causal = self.geometry.is_causal(weight.shape[2])
         return is_depthwise and is_causal and self.precision != Precision.DOUBLE
 
     def halo(self, length: int, width: int) -> tuple[int, int] | None:
@@ -110,7 +109,7 @@ def _by_copy(
     layer: Layer, x: jax.Array, weight: jax.Array, bias: Any, neighbours: Neighbours
 ) -> tuple[Arrays, jax.Array]:
     u, handed = prologue(neighbours, x, layer.geometry, layer.implementation)
-    rest = neighbours.only(AFTER).cut_from(x, layer.geometry.channel_axis).replace(hands_on=False)
+    rest = neighbours.past_prologue(x, layer.geometry).replace(hands_on=False)
     return on_device(layer.of_padded(), layer.pad(u), weight, bias, rest)[0], handed
 
 

@@ -11,7 +11,7 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from jax_ops._conv.geometry import Geometry
-from jax_ops._conv.neighbours import Neighbours, Span
+from jax_ops._conv.neighbours import Neighbours
 from jax_ops._core.kernel import are_positive
 from jax_ops._core.sharding import MeshAxes, mesh_axes
 
@@ -20,18 +20,11 @@ def names_of(array: Any, axis: int) -> MeshAxes:
     return mesh_axes(jax.typeof(array).sharding.spec[axis])
 
 
-def has_parts(neighbours: Neighbours) -> bool:
-    """Whether it reads or writes some channels apart, which no device could find in its share."""
-    spans = jax.tree.leaves(list(vars(neighbours).values()), lambda value: isinstance(value, Span))
-    is_sliced = any(isinstance(span, Span) and span.stop is not None for span in spans)
-    return is_sliced or neighbours.split is not None or "glu" in (neighbours.input_activation or ())
-
-
 def labels(
     geometry: Geometry, neighbours: Neighbours, batch: int | None, by_channel: bool
 ) -> list[Any]:
     """Of x, weight, bias and neighbours, for `agreed`, where the devices exchange nothing."""
-    channel = "channel" if by_channel and not has_parts(neighbours) else None
+    channel = "channel" if by_channel and not neighbours.has_parts else None
     signal = geometry.ordered(batch, channel, None)
     return [
         signal,
@@ -71,7 +64,7 @@ class Layout(NamedTuple):
         return math.prod(self.mesh.shape[name] for name in names)
 
     def depthwise(self, x: Any, neighbours: Neighbours) -> "Layout":
-        names = () if has_parts(neighbours) else names_of(x, self.geometry.channel_axis)
+        names = () if neighbours.has_parts else names_of(x, self.geometry.channel_axis)
         return self._replace(ins=names, outs=names)
 
     def signal(self, channels: MeshAxes) -> P:

@@ -13,8 +13,8 @@ from jax import lax
 from jax_ops._conv import plain
 from jax_ops._conv.geometry import Activation
 from jax_ops._conv.layer import Layer, on_device
-from jax_ops._conv.layout import Layout, has_parts, labels, names_of, spec
-from jax_ops._conv.neighbours import AFTER, BEFORE, Neighbours, after_beside
+from jax_ops._conv.layout import Layout, labels, names_of, spec
+from jax_ops._conv.neighbours import BEFORE, Neighbours, after_beside
 from jax_ops._conv.prologue import prologue
 from jax_ops._conv.sequences import Causal, Sequences
 from jax_ops._conv.trim import pad_length
@@ -84,7 +84,7 @@ def _with_halo(
     edge = lambda *span: None if layer.padding_mode == "circular" else cut(own, *span)
     parts = [layout.passed(cut(u, -low, None), 1, edge(0, low)), u] if low else [u]
     parts += [layout.passed(cut(u, 0, high), -1, edge(-high, None))] if high else []
-    rest = neighbours.only(AFTER).cut_from(x, geometry.channel_axis)
+    rest = neighbours.past_prologue(x, geometry)
     padded = layer._replace(added=sides).of_padded()
     return _local(padded, jnp.concatenate(parts, axis), weight, bias, rest)[0]
 
@@ -108,8 +108,8 @@ def _spread(
     geometry, split, signal = layer.geometry, Neighbours(), x
     neighbours = neighbours.replace(hands_on=False)
     if layer.groups == 1 and (layout.ins or layout.outs):
-        after = neighbours.only(AFTER).cut_from(x, geometry.channel_axis)
-        if layout.ins and has_parts(neighbours.only(BEFORE)):
+        after = neighbours.past_prologue(x, geometry)
+        if layout.ins and neighbours.only(BEFORE).has_parts:
             signal, _ = prologue(neighbours, x, geometry, layer.implementation)
             neighbours = Neighbours()
         neighbours = neighbours.replace(gate=after.gate, residual=after.residual, split=None)

@@ -24,6 +24,7 @@ BEFORE, AFTER = ("input_slice", "input_activation", "input_gate"), ("gate", "res
 # The prefix of the nested `jit` by which `explain` finds the parts that were not fused.
 BESIDE_PREFIX = "jax_ops_beside_"
 
+GLU = Activation("glu")
 _STATIC = {"static": True}
 
 
@@ -84,6 +85,13 @@ class Neighbours:
     def parts(self) -> list[str]:
         return [name for name in BEFORE + AFTER if getattr(self, name) is not None]
 
+    @property
+    def has_parts(self) -> bool:
+        """Whether it reads or writes channels apart, which no device could find in its share."""
+        spans = self.input_slice, self.input_gate, self.gate, self.residual
+        is_sliced = any(isinstance(span, Span) and span.stop is not None for span in spans)
+        return is_sliced or self.split is not None or self.input_activation == GLU
+
     def only(self, parts: Collection[str]) -> "Neighbours":
         dropped = [name for name in BEFORE + AFTER if name not in parts]
         dropped += ["alpha", "beta"] * ("input_activation" in dropped)
@@ -95,6 +103,10 @@ class Neighbours:
         return self.replace(
             **{name: span.of(x, axis) for name, span in spans.items() if isinstance(span, Span)}
         )
+
+    def past_prologue(self, x: jax.Array, geometry: Geometry) -> "Neighbours":
+        """What is left for a convolution of u, which has no x to take slices of."""
+        return self.only(AFTER).cut_from(x, geometry.channel_axis)
 
     def described(self, x: Any, y: Any, channel: Any) -> "Neighbours":
         """With one of these for each array, as it is like x, like y, or one value a channel."""
@@ -130,7 +142,7 @@ class Neighbours:
 
     def after(self, x: jax.Array, y: jax.Array, geometry: Geometry) -> list[jax.Array]:
         """The parts of y, rounded to x's type."""
-        own, y = self.only(AFTER).cut_from(x, geometry.channel_axis), y.astype(accumulator(y.dtype))
+        own, y = self.past_prologue(x, geometry), y.astype(accumulator(y.dtype))
         y = y if own.gate is None else y * own.gate.astype(y.dtype)
         y = (y if own.residual is None else y + own.residual.astype(y.dtype)).astype(x.dtype)
         return [y] if self.split is None else _cut(y, self.split, geometry.channel_axis)

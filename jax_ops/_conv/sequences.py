@@ -11,8 +11,8 @@ from jax import lax
 from jax_ops._conv import depthwise_choice
 from jax_ops._conv.depthwise import Depthwise
 from jax_ops._conv.geometry import Activation, Geometry
-from jax_ops._conv.layout import Layout, has_parts, labels, spec
-from jax_ops._conv.neighbours import AFTER, BEFORE, Neighbours, pass_microseconds
+from jax_ops._conv.layout import Layout, labels, spec
+from jax_ops._conv.neighbours import BEFORE, Neighbours, pass_microseconds
 from jax_ops._conv.prologue import prologue
 from jax_ops._conv.slots import Operands
 from jax_ops._conv.state import (
@@ -27,6 +27,7 @@ from jax_ops._conv.state import (
 )
 from jax_ops._conv.step import Rows
 from jax_ops._core import arguments, dispatch, plans
+from jax_ops._core.extension import native
 from jax_ops._core.kernel import Arrays, Implementation, Kernel, Struct
 from jax_ops._core.lowering import auto_devices
 from jax_ops._core.sharding import agreed, is_sharded
@@ -34,7 +35,7 @@ from jax_ops._core.zeros import zeros_like
 
 # Up to so many taps an output has the same bits however its sequence is cut. So the neighbours are
 # always fused: the selector's choice would depend on the length.
-_SAME_BITS_WIDTH = 4
+_SAME_BITS_WIDTH = native.same_bits_width
 
 
 class Sequences(NamedTuple):
@@ -151,7 +152,7 @@ class Causal(NamedTuple):
         if state is not None and taps is None and self.is_faster_joined(x, weight, state):
             u, _ = prologue(neighbours, x, geometry, self.implementation)
             operands = Operands(_plain(Prepend(geometry), state, u), weight, bias)
-            rest = neighbours.only(AFTER).cut_from(x, geometry.channel_axis)
+            rest = neighbours.past_prologue(x, geometry)
             ys, _ = self._replace(geometry=geometry._replace(low=0)).kernel(False, operands, rest)
         else:
             ys, _ = self.kernel(False, Operands(x, weight, bias, state, taps), neighbours)
@@ -261,7 +262,7 @@ def convolve(
         ys, final = layer.anywhere(x, weight, bias, rows, neighbours)
         if final is not None:
             final = _plain(Scatter(geometry), pool, slots, final)
-    was_gathered = given.state_indices is not None or has_parts(neighbours)
+    was_gathered = given.state_indices is not None or neighbours.has_parts
     sharding = None if pool is None else jax.typeof(pool).sharding
     if was_gathered and final is not None and is_sharded(sharding):
         final = jax.reshard(final, sharding)

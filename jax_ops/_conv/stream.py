@@ -8,7 +8,7 @@ import jax
 from jax_ops._conv import sequences
 from jax_ops._conv.layer import Layer
 from jax_ops._conv.mesh import convolve
-from jax_ops._conv.neighbours import AFTER, Neighbours, before_beside
+from jax_ops._conv.neighbours import Neighbours, before_beside
 from jax_ops._conv.prologue import prologue
 from jax_ops._conv.state import FinalState, Prepend
 from jax_ops._core import dispatch
@@ -47,6 +47,6 @@ def convolve_chunk(
         return convolve(layer, x, weight, bias, neighbours)[0], state
     u, _ = prologue(neighbours, x, geometry, chosen)
     joined, final = dispatch.run(Prepend(geometry), state, u, implementation="xla")
-    rest = neighbours.only(AFTER).cut_from(x, geometry.channel_axis)
+    rest = neighbours.past_prologue(x, geometry)
     y, _ = convolve(layer._replace(added=(kept, 0)).of_padded(), joined, weight, bias, rest)
     return y, final

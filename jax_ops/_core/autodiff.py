@@ -13,7 +13,7 @@ from jax.custom_derivatives import SymbolicZero, zero_from_primal
 
 from jax_ops._core import dispatch, sharding
 from jax_ops._core.call import fill, present
-from jax_ops._core.kernel import Arrays, Implementation, Kernel, Struct, accumulator
+from jax_ops._core.kernel import Arrays, Implementation, Kernel, accumulator, struct_of
 from jax_ops._core.tangent import LinearMap, tangent_p
 from jax_ops._core.zeros import zeros_of
 
@@ -120,7 +120,7 @@ def _backward(
     # Inside shard_map, the gradient of a parameter that devices share is added up before rounding.
     unrounded = any(sharding.varying(given[0]) - aval.mat.varying for aval in avals)
     run = functools.partial(dispatch.run, implementation=implementation, unrounded=unrounded)
-    structs = [None if aval is None else Struct(aval.shape, aval.dtype) for aval in wanted]
+    structs = [None if aval is None else struct_of(aval) for aval in wanted]
     gradients = kernel.backward(run, saved, cotangents, structs)
     return tuple(
         None if aval is None or gradient is None else _conform(gradient, aval)

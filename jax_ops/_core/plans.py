@@ -39,7 +39,7 @@ def call_of(kernel: Kernel, *slots: Struct | None) -> tuple[Call, list[Struct]]:
 
 def buffers(call: Call, operands: Sequence[Any]) -> tuple[list[Any], list[Any]]:
     """The operands and the results as the handler sees them, with None in the empty slots."""
-    return fill(call.slots, (Struct(x.shape, x.dtype) for x in operands)), call.buffers(operands)[0]
+    return fill(call.slots, map(struct_of, operands)), call.buffers(operands)[0]
 
 
 def direct(call: Call, operands: Sequence[Any], addresses: Iterable[int] | None = None) -> Any:
