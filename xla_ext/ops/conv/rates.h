@@ -16,8 +16,9 @@ struct Rates {
          slow_store = 5.17, vector_line = 0.00331, scalar_line = 0.901, source = 56.3;
   double weight_copy = 342, weight_piece = 20.4, packing = 7440, packed_kib = 4.37, split_k = 1550,
          split_sum = 7.25;
-  double wgrad = 6790, wgrad_stage = 421, dy_kib = 0.00615, rounded_kib = 16.5, first_kib = 59.7,
-         drain = 1.62, drain_chunk = 4230, wgrad_store = 8.57, finish = 1380, finish_sum = 0.00312;
+  double wgrad = 6790, wgrad_stage = 421, dy_kib = 0.00615, rounded_kib = 16.5, staged_kib = 40,
+         first_kib = 59.7, drain = 1.62, drain_chunk = 4230, wgrad_store = 8.57, finish = 1380,
+         finish_sum = 0.00312;
 };
 }  // namespace multistage
 

@@ -17,10 +17,12 @@ inline constexpr int kHopperSharedBytes = 227 * 1024;
 struct WarpgroupShape {
   int columns, tiles;
 
+  constexpr bool is_wide() const { return columns * tiles > 64; }
+
   // Warpgroups with few sums need few registers, so a multiprocessor holds more of them. But
   // mma.sync, unlike wgmma, takes both its operands from registers.
   constexpr int resident(bool is_hopper) const {
-    return is_hopper && columns * tiles <= 64 ? 6 : kMaxWarpgroups;
+    return is_hopper && !is_wide() ? 6 : kMaxWarpgroups;
   }
 };
 

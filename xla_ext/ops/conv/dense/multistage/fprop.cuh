@@ -12,6 +12,7 @@ struct FpropKernel {
                        kMinBlocks = 1;
   static constexpr int N = kShapes[kShape].columns, kTiles = kShapes[kShape].tiles;
   using Me = Member<T, N, kTiles>;
+  static constexpr int kSourceBatch = device::kBuildsHopper && kShapes[kShape].is_wide() ? 3 : 1;
 
   Fprop p;
   FpropPlan plan;
@@ -162,7 +163,7 @@ struct FpropKernel {
   }
 
   JAX_OPS_DEVICE void operator()() const {
-    const Stores<T, N> results{p, plan};
+    const Stores<T, N, kSourceBatch> results{p, plan};
     const bool shares = plan.splits.divisor() > 1;
     const int stages =
         least(plan.split_stages,

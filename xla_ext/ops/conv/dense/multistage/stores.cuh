@@ -15,7 +15,8 @@ struct alignas(16) Destination {
   Range rows;
 };
 
-template <typename T, int N>
+// A thread has kBatch packs of each source on their way.
+template <typename T, int N, int kBatch>
 struct Stores {
   const Fprop& p;
   const FpropPlan& plan;
@@ -27,7 +28,7 @@ struct Stores {
 
   JAX_OPS_DEVICE bool is_bare() const { return p.epilogue.is_bare() && !p.sources; }
 
-  // A thread waits for each load of a source in turn, so the tile's should be in L2 by then.
+  // A thread waits for each batch of the sources in turn, so the tile's should be in L2 by then.
   JAX_OPS_DEVICE void prefetch(const Corner& at, int first_column, int columns) const {
     constexpr int kLine = 128 / sizeof(T), kAbreast = 4;
     if (JAX_OPS_LIKELY(!p.sources) || p.out_stride != 1 || p.fold) return;
@@ -69,12 +70,23 @@ struct Stores {
   }
 
   template <int V>
-  JAX_OPS_DEVICE void finish(float (&values)[V], int64_t offset) const {
+  JAX_OPS_DEVICE SourceValues<Pack<T, V>> sources_at(int64_t offset, bool exist = true) const {
+    SourceValues<Pack<T, V>> loaded{};
+    load_sources(p.sources, offset, exist, loaded.factors, loaded.residual);
+    return loaded;
+  }
+
+  template <int V>
+  JAX_OPS_DEVICE void finish(float (&values)[V], int64_t offset,
+                             const SourceValues<Pack<T, V>>& loaded) const {
     const auto store = pack_at<T, V>(offset);
     if (JAX_OPS_LIKELY(is_bare())) return store(p.y.data, values);
-    SourceValues<Pack<T, V>> loaded;
-    load_sources(p.sources, offset, true, loaded.factors, loaded.residual);
     jax_ops::finish<V>(p.epilogue, p.sources, loaded, values, store, p.y.data, p.preactivation);
+  }
+
+  template <int V>
+  JAX_OPS_DEVICE void finish(float (&values)[V], int64_t offset) const {
+    finish(values, offset, sources_at<V>(offset));
   }
 
   // The row and column of the chunk at which a thread begins.
@@ -131,9 +143,18 @@ struct Stores {
     };
     float values[V];
     if (!JAX_OPS_LIKELY(!plan.slice_bits && is_bare())) {
+      SourceValues<Pack<T, V>> loaded[kBatch] = {};
       JAX_OPS_ROLLED
-      for (int i = begin; i < end; i += step, offset += stride)
-        read_sums(plan, from, values), add_bias(values), finish(values, offset);
+      for (int i = begin, turn = 0; i < end; i += step, offset += stride, ++turn) {
+        if (p.sources) {
+          JAX_OPS_UNROLL
+          for (int j = 1; j < kBatch; ++j) loaded[j - 1] = loaded[j];
+          JAX_OPS_UNROLL
+          for (int j = 0; j < kBatch && turn % kBatch == 0; ++j)
+            loaded[j] = sources_at<V>(offset + j * stride, i + j * step < end);
+        }
+        read_sums(plan, from, values), add_bias(values), finish(values, offset, loaded[0]);
+      }
       return;
     }
     T* y = static_cast<T*>(p.y.data) + offset;

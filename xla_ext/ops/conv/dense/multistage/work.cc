@@ -108,12 +108,15 @@ Work WgradFamily::work(const Problem& problem, const Plan& plan, const Rates& k)
   const InputPlan& input = plan.input;
   const bool is_half = c.element_bytes == 2;
   const int warpgroups = warpgroups_of(plan), rows = input.channels * input.taps;
+  const double kib = plan.columns_bytes / 1024.0;
+  const Load dy =
+      plan.stages_in_registers
+          ? Load{k.staged_kib * kib}
+          : copying(k, plan, plan.dy, 1, plan.dy_boxes.count * plan.dy.lines, false) +
+                Load{(is_half || plan.dy_boxes.rounded ? k.dy_kib : k.rounded_kib) * kib};
   const Load stage = stage_of(k, plan, 1.0 * input.windows * c.element_bytes / kStepBytes, rows,
                               is_half && (input.channels_last || input.transposed), false) +
-                     copying(k, plan, plan.dy, 1, plan.dy_boxes.count * plan.dy.lines, false) +
-                     Load{k.wgrad_stage * warpgroups +
-                          (is_half || plan.dy_boxes.rounded ? k.dy_kib : k.rounded_kib) / 1024 *
-                              plan.columns_bytes};
+                     dy + Load{k.wgrad_stage * warpgroups};
   const double stages = ceil_div(plan.items, plan.splits),
                shared = ceil_div(plan.grid.blocks, problem.gpu.multiprocessors),
                waves =
