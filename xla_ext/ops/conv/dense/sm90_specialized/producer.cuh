@@ -163,6 +163,11 @@ class Producer {
         device::read_if<kBytes>(kWhole ? slot.from >= 0 : i * kVector + e < channels,
                                 from + e * step, elements[i] + e);
     }
+    // With a stride the consumers wait for these loads, so each lane sends one of the next stage's
+    // channels to L2. To ask for every sector costs more than it gains.
+    const int ahead = (plan.strips.divisor() + first) * kVector + ring_.lane % (kStrips * kVector);
+    if (plan.phases.divisor() > 1 && slot.from >= 0 && ahead < span.channels)
+      device::prefetch(address(span, slot.from + ahead * plan.channel_stride));
     char* to = stage + slot.to + first * plan.strip_bytes;
     JAX_OPS_UNROLL
     for (int i = 0; i < kStrips; ++i, to += plan.strip_bytes) {
