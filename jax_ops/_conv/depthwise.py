@@ -32,6 +32,9 @@ from jax_ops._core.kernel import (
 from jax_ops._core.lowering import bounded
 from jax_ops._core.zeros import zeros_like
 
+# However short a row is, it is as much work as so many positions.
+_ROW_POSITIONS = 8
+
 
 @dataclasses.dataclass(frozen=True)
 class _Depthwise(Kernel):
@@ -56,7 +59,7 @@ class _Depthwise(Kernel):
 
     def partial_bytes(self, sums: int, x: Struct, dy: Struct) -> int:
         length = max(bounded(signal.shape[self.geometry.length_axis]) for signal in (x, dy))
-        positions = min(bounded(x.shape[0]) * length, 1 << 62)
+        positions = min(bounded(x.shape[0]) * max(length, _ROW_POSITIONS), 1 << 62)
         return native.depthwise_workspace(positions, sums, x.dtype.itemsize == 8)
 
     def convolve(self, *operands: Any) -> jax.Array:

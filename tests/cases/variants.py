@@ -59,6 +59,10 @@ def multistage():
                 f"{plan}, multistage@{tile}", 3, 16 + 8 * (tile % 3), 136 + tile % 2, 3, **options
             )
     yield dense("multistage", 3, 16, 136, 3, outs=40, bias=False)  # TMA rounds dy
+    for tile in (3, 4, 5):
+        plan = f"multistage staged tile={tile}, multistage"  # only a Hopper has the first
+        yield dense(plan, 21, 56, 5, 3, outs=37 + 20 * tile, data_format="NLC")
+        yield unit(f"multistage tile={tile}", 1, 72, 140, 3, data_format=FORMATS[tile % 2])
     for dtype, data_format in itertools.product(NARROW, FORMATS):
         mixed = functools.partial(
             dense, "multistage", dtype=dtype, parameter_dtype=BF16, data_format=data_format
@@ -209,6 +213,8 @@ def warp_shuffle():
             yield conv(length, sum(padding) + 1, padding=padding, activation=activation)
         yield conv(704, 12, padding=(5, 6), stride=2, activation="silu")
         yield conv(701, 3, padding=(5, 5), dilation=5)
+        # All but the last channels read on into the next row.
+        yield case(checks.conv1d, 3, 11, 45, 9, padding=(4, 4), dtype=dtype, plan="warp_shuffle")
         yield case(
             checks.causal_conv1d, 2, 2, 304, 6, segments=True, dtype=dtype, plan="warp_shuffle"
         )
@@ -242,6 +248,9 @@ def sm90_banded():
 def step():
     for dtype in NARROW:
         yield case(checks.causal_conv1d, 11, 6, 1, 3, gated=True, dtype=dtype)
+        for data_format in FORMATS:
+            options = dict(padding=(3, 0), dtype=dtype, data_format=data_format)
+            yield case(checks.conv1d, 5, 264, 1, 4, plan="step|general backward", **options)
     for dtype in FLOATS:
         yield case(checks.causal_conv1d, 6, 5, 1, 4, dtype=dtype)
         for width in (2, 3, 4):

@@ -20,6 +20,7 @@ from tests.support import (
     assert_close,
     cuda_text,
     custom_calls,
+    integers,
     normal,
     value_and_gradients,
 )
@@ -176,6 +177,32 @@ def family_case(data_format, stride, dilation, length, width=3, **options):
     options = dict(options, stride=stride, dilation=dilation, groups=4, data_format=data_format)
     options.setdefault("padding", ((width - 1) * dilation, 0))
     return [normal(0, shape), normal(1, (4, 1, width)), normal(2, (4,))], options
+
+
+@pytest.mark.forcing("warp_shuffle")
+@pytest.mark.parametrize("length", [1, 3, 13, 375])
+@pytest.mark.parametrize("dtype", [BF16, F32], ids=str)
+def test_a_nan_stays_in_its_row_where_rows_share_a_vector(dtype, length):
+    x, w = integers(0, (2, 19, length), dtype), integers(1, (19, 1, 9), dtype)
+    x[0, 1, 0] = x[0, 4, -1] = x[1, 7, -1] = x[1, 17, 0] = np.nan
+
+    def draw_dy(*args):
+        dy = integers(*args)
+        dy[0, 9, -1] = dy[1, 2, 0] = np.nan
+        return dy
+
+    checks.conv1d_some([x, w], (0, 1), padding=(4, 4), groups=19)
+    checks.conv1d_some([x, w], (0,), draw_dy, padding=(4, 4), groups=19)
+
+
+@pytest.mark.parametrize("data_format", FORMATS)
+def test_a_lone_position_is_a_step_with_no_state(data_format):
+    x = normal(0, (128, 1, 512) if data_format == "NLC" else (128, 512, 1), BF16)
+    w, zeros = normal(1, (512, 4), BF16), np.zeros_like(x).repeat(3, data_format.index("L"))
+    layer = functools.partial(jax_ops.causal_conv1d, data_format=data_format, implementation="cuda")
+    assert "step few_taps fprop" in jax_ops.explain(layer, x, w)
+    stepped, _ = layer(x, w, initial_state=zeros, return_state=True)
+    np.testing.assert_array_equal(layer(x, w), stepped)
 
 
 @pytest.mark.parametrize("activation", [None, "silu"])

@@ -184,4 +184,10 @@ struct Rates {
 };
 }  // namespace sm90_banded
 
+namespace step {
+struct Rates {
+  double launch = 3800, element = 0.002;
+};
+}  // namespace step
+
 }  // namespace jax_ops::depthwise

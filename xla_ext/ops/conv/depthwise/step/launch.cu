@@ -12,11 +12,13 @@ void launch_few_taps(device::Stream stream, const Convolution& conv, const Array
   const int bytes = conv.channels_last ? 0 : kBlockThreads * kSpan * conv.pad * conv.element_bytes;
   visit_narrow_float(conv.type, [&]<typename T>(T) {
     visit_index<kFewTaps - 1>(conv.width - 2, [&]<typename Index>(Index) {
-      visit_flag(states.indices.data || states.segment_ids.data, [&]<typename Indirect>(Indirect) {
-        using Kernel = FewTapsKernel<T, Index::value + 2, Indirect::value>;
-        device::launch(stream, {conv.instances * row_tiles * tiles, kBlockThreads, bytes},
+      visit_flag(states.indices.data || states.segment_ids.data || !states.slots,
+                 [&]<typename Indirect>(Indirect) {
+                   using Kernel = FewTapsKernel<T, Index::value + 2, Indirect::value>;
+                   device::launch(
+                       stream, {conv.instances * row_tiles * tiles, kBlockThreads, bytes},
                        Kernel{conv, SmallDivider(tiles), SmallDivider(row_tiles), states, arrays});
-      });
+                 });
     });
   });
 }

@@ -1,4 +1,4 @@
-// One position of a causal convolution, with the state that follows it.
+// One position of a causal convolution, with the state that follows it, if any.
 #pragma once
 
 #include "ops/conv/depthwise/problem.h"
@@ -11,12 +11,14 @@ struct Plan {
   bool has_few_taps;  // adjacent ones, over channels that are whole vectors
 };
 
+struct Rates;
+
 struct Family {
   static constexpr std::string_view kName = "step";
   static constexpr Arch kArch = Arch::kPortable;
   static constexpr bool kFuses = true;
   using Plan = step::Plan;
-  using Rates = NoRates;
+  using Rates = step::Rates;
   static void candidates(const Problem&, Emit<Plan>);
   static Traits traits(const Plan&);
   static Work work(const Problem&, const Plan&, const Rates&);

@@ -66,9 +66,8 @@ struct BackwardKernel {
     const bool wants_weights = arrays.sums.of[0].data;
     float totals[kPlaces + 1] = {};
 
-    const bool counted = lane.has_taps() || (Lane::kIrregular && conv.length % kSpan != 0);
     const auto load = [&](Slot slot) {
-      const auto counts = counted ? lane.count_taps(slot) : typename Lane::Counts{};
+      const auto counts = lane.has_taps() ? lane.count_taps(slot) : typename Lane::Counts{};
       if constexpr (kFused) {
         const auto input = [&](const Signal& signal) {
           return lane.load(signal, slot, lane.inputs(slot));
@@ -90,16 +89,25 @@ struct BackwardKernel {
     lane.run(load, [&](Slot slot, const Loaded& loaded) {
       float window[Lane::kWindow], cotangents[kOutputs];
       const auto inputs = lane.inputs(slot);
-      Pack<T, kSpan> convolved = loaded.x;
+      Pack<T, kSpan> convolved = kFused ? loaded.x : inputs.trimmed(loaded.x);
       if constexpr (kFused)
         convolved = prologue.template apply<kSpan>(loaded.x, loaded.input_gate,
                                                    [&](int) { return inputs.whole(); });
       lane.read_window(slot, convolved, window);
-      JAX_OPS_UNROLL
-      for (int u = 0; u < kOutputs; ++u) cotangents[u] = loaded.dy[u];
       const auto outputs = lane.outputs(slot);
-      const auto& counts = loaded.counts;
-      const bool masked = counted && lane.any_short(slot, counts);
+      const auto own_dy = kFused ? loaded.dy : outputs.trimmed(loaded.dy);
+      JAX_OPS_UNROLL
+      for (int u = 0; u < kOutputs; ++u) cotangents[u] = own_dy[u];
+      auto counts = loaded.counts;
+      bool masked = lane.has_taps() && lane.any_short(slot, counts);
+      if (Lane::kIrregular && !kFused && !lane.has_taps() && conv.length % kSpan != 0) {
+        // dy is zero where it does not exist, which hides any x there but a NaN or an infinity.
+        float zero = 0;
+        JAX_OPS_UNROLL
+        for (int i = 0; i < kSpan; ++i) zero += 0 * window[kLeft + i];
+        masked = device::any_lane(zero != 0);
+        if (!JAX_OPS_LIKELY(!masked)) counts = lane.count_taps(slot);
+      }
       if constexpr (kFused) lane.store(arrays.dresidual, slot, outputs, cotangents);
       if (recomputes) {
         float sums[kOutputs];

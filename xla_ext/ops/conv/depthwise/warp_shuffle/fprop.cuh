@@ -38,7 +38,7 @@ struct FpropKernel {
     };
     lane.run(load, [&](typename Lane::Slot slot, const Loaded& loaded) {
       float window[Lane::kWindow], sums[Lane::kOutputs];
-      Pack<T, kSpan> u = loaded.x;
+      Pack<T, kSpan> u = kFused ? loaded.x : lane.inputs(slot).trimmed(loaded.x);
       if constexpr (kFused)
         u = prologue.template apply<kSpan>(u, loaded.input_gate,
                                            [&](int) { return lane.inputs(slot).whole(); });

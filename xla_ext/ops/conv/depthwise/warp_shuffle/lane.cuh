@@ -51,6 +51,8 @@ class ShuffleLane : public ChannelBlock<T, kWindowShapes[kShape].places()> {
       part * plan.passes_per_block + device::from_lane(device::thread_index() / kWarp, 0);
   int end_pass = least((part + 1) * plan.passes_per_block, plan.passes);
   int end_place = kLeft - int(this->conv.pad) + plan.span;
+  // Whether so many rows follow each of the channel's that no array ends in one of its slots.
+  bool is_inner = int(this->conv.channels) - this->channel_tile > kSpan;
   bool owner = plan.halo <= lane && lane < kWarp - plan.halo;
 
   JAX_OPS_DEVICE ShuffleLane(const Convolution& conv, const Plan& plan, const Arrays& arrays)
@@ -72,15 +74,30 @@ class ShuffleLane : public ChannelBlock<T, kWindowShapes[kShape].places()> {
   struct Piece {
     int64_t offset;
     int first, last;
+    bool may_overread;
 
     JAX_OPS_DEVICE bool whole() const { return first <= 0 && last >= N; }
     JAX_OPS_DEVICE bool empty() const { return kIrregular ? first >= N || last <= 0 : !whole(); }
 
+    // The elements of other rows come along, until they are `trimmed` off: to do so here would be
+    // to wait for the load.
     JAX_OPS_DEVICE Pack<T, N> load(const T* data, bool wanted = true) const {
+      const bool fits = !kIrregular || may_overread || whole();
       Pack<T, N> pack{};
-      pack.load_if(wanted && whole(), data + offset);
-      if (JAX_OPS_LIKELY(whole() || empty() || !wanted)) return pack;
+      pack.load_if(wanted && !empty() && fits, data + offset);
+      if (JAX_OPS_LIKELY(fits || empty() || !wanted)) return pack;
       return pack.load_each(data + offset, first, last);
+    }
+
+    JAX_OPS_DEVICE Pack<T, N> trimmed(Pack<T, N> pack) const {
+      if (!kIrregular || JAX_OPS_LIKELY(whole() || empty())) return pack;
+      const uint32_t own = (1 << least(last, N)) - (1 << most(first, 0));
+      JAX_OPS_UNROLL
+      for (int i = 0; i < N; ++i) {
+        const uint32_t other_half = kIsHalf<T> ? 0xffff0000 >> i % 2 * 16 : 0;
+        if (!(own >> i & 1)) pack.words[i * sizeof(T) / 4] &= other_half;
+      }
+      return pack;
     }
 
     JAX_OPS_DEVICE void store(T* data, const float* values, bool wanted) const {
@@ -93,7 +110,7 @@ class ShuffleLane : public ChannelBlock<T, kWindowShapes[kShape].places()> {
 
   template <int N>
   JAX_OPS_DEVICE Piece<N> piece(int row, int position, int64_t length) const {
-    return {this->row_offset(row, length) + position, -position, int(length) - position};
+    return {this->row_offset(row, length) + position, -position, int(length) - position, is_inner};
   }
 
   JAX_OPS_DEVICE Piece<kSpan> inputs(Slot slot) const {
