@@ -96,6 +96,15 @@ def implementation(request):
 
 
 @pytest.fixture
+def unpadded(monkeypatch):
+    """Small layers too get their repeated ends with no padded copy, whatever was traced before."""
+    monkeypatch.setattr("jax_ops._conv.layer.LEAST_UNPADDED_BYTES", 0)
+    jax.clear_caches()
+    yield
+    jax.clear_caches()
+
+
+@pytest.fixture
 def x64():
     with jax.enable_x64():
         yield

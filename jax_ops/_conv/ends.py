@@ -13,6 +13,7 @@ import numpy as np
 from jax import lax
 
 from jax_ops._conv.geometry import Geometry
+from jax_ops._conv.trim import pad_length
 from jax_ops._core import dispatch
 from jax_ops._core.kernel import Arrays, Kernel, Result, Run, Signature, Struct
 from jax_ops._core.zeros import zeros_like
@@ -46,11 +47,15 @@ class _AtEnds(Kernel):
             lax.slice_in_dim(x, -self.tail, None, 1, axis),
         ]
 
-    def put(self, x: jax.Array, ends: Arrays) -> jax.Array:
+    def scatter(self, operation: Any, x: jax.Array, ends: Arrays) -> jax.Array:
+        """One launch, in place, for two ends of one size."""
+        starts = np.zeros((2, 3), np.int32)
         axis = self.geometry.length_axis
-        for part, start in zip(ends, (0, x.shape[axis] - self.tail), strict=True):
-            x = lax.dynamic_update_slice_in_dim(x, part, np.int32(start), axis)
-        return x
+        starts[1, axis] = x.shape[axis] - ends[1].shape[axis]
+        dimensions = lax.ScatterDimensionNumbers((1, 2, 3), (), (0, 1, 2))
+        return operation(
+            x, starts, jnp.stack(ends), dimensions, unique_indices=True, mode="promise_in_bounds"
+        )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -91,9 +96,9 @@ class Shorten(_AtEnds):
         if dshort is None:
             return [dx]
         dx = zeros_like(dshort, wanted[0].shape) if dx is None else dx
-        sums = [a + b for a, b in zip(self.ends(dx), self.ends(dshort), strict=True)]
-        # XLA would fuse the reads into the updates, and then copy dx so that they can happen.
-        return [self.put(dx, lax.optimization_barrier(sums))]
+        # What the tail has beyond the head is too far from the padding to have a gradient.
+        even = dataclasses.replace(self, tail=self.head)
+        return [self.scatter(lax.scatter_add, dx, even.ends(dshort))]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -108,15 +113,16 @@ class Patch(_AtEnds):
 
     def plain(self, y: jax.Array, short: jax.Array, share: jax.Array) -> Arrays:
         added = [a + b for a, b in zip(self.ends(y), self.ends(share), strict=True)]
-        return [self.put(y, [_valued(*pair) for pair in zip(added, self.ends(short), strict=True)])]
+        ends = [_valued(*pair) for pair in zip(added, self.ends(short), strict=True)]
+        return [self.scatter(lax.scatter, y, ends)]
 
     def backward(self, run: Run, saved: None, cotangents: Arrays, wanted: Arrays) -> Arrays:
-        (dy,) = cotangents
-        return [
-            dy,
-            None,
-            wanted[2] and self.put(zeros_like(dy, wanted[2].shape), self.ends(dy)),
-        ]
+        (dy,), axis = cotangents, self.geometry.length_axis
+        if not wanted[2]:
+            return [dy, None, None]
+        head, tail = self.ends(dy)
+        gap = wanted[2].shape[axis] - self.head - self.tail
+        return [dy, None, lax.concatenate([pad_length(head, axis, 0, gap), tail], axis)]
 
 
 @jax.custom_jvp

@@ -8,7 +8,7 @@ import numpy as np
 from jax import lax
 
 from jax_ops._conv import arguments as checks
-from jax_ops._conv import depthwise_choice
+from jax_ops._conv import depthwise_choice, plain
 from jax_ops._conv.dense import Dense, DenseTranspose
 from jax_ops._conv.dense_fused import FusedDense
 from jax_ops._conv.depthwise import Depthwise, DepthwiseTranspose
@@ -142,10 +142,13 @@ def _with_padding_mode(
     low, high, axis = *layer.added, geometry.length_axis
     places = lax.broadcasted_iota(np.int32, geometry.ordered(1, 1, padded.shape[axis]), axis)
     padding = jnp.where((places < low) | (places >= padded.shape[axis] - high), padded, 0)
-    (exact,), _ = on_device(
-        layer.of_padded(), *lax.stop_gradient((padded, weight, bias)), Neighbours()
-    )
-    (share,), _ = on_device(layer.of_padded(), padding, weight, None, Neighbours())
+    ends = layer.of_padded()
+    # XLA fuses such a layer with all that is around it, where a kernel is a launch more.
+    is_fused = not layer.is_dense(x, weight) and plain.fuses_whole(padded, width, geometry)
+    if is_fused and layer.implementation == "auto":
+        ends = ends._replace(implementation="xla")
+    (exact,), _ = on_device(ends, padded, weight, bias, Neighbours())
+    (share,), _ = on_device(ends, padding, weight, None, Neighbours())
     patch = Patch(geometry, outputs, outputs)
     return apply(patch, y, exact, share, implementation=layer.implementation), handed
 

@@ -18,6 +18,7 @@ from jax_ops._core.zeros import zeros_like
 # A wider depthwise kernel is summed in a loop, which compiles in constant time. A CPU turns to it
 # sooner, because its gradient of the unrolled sum keeps an array for each tap.
 _MAX_UNROLLED_WIDTH, _MAX_UNROLLED_ON_CPU = 32, 4
+_MAX_FUSED_LENGTH = 256
 # Past any of these, a CPU's convolution is faster than a pass over the output for each tap.
 _MAX_SLICED_WIDTH, _MAX_SLICED_STRIDE, _MAX_SLICED_MULTIPLIER = 64, 4, 4
 
@@ -237,6 +238,13 @@ def _shifted_slices(
     return lax.scan(add, fixed(0), (jnp.arange(1, width, dtype=jnp.int32), weight.T[1:]))[0]
 
 
+def fuses_whole(x: Any, width: Any, geometry: Geometry) -> bool:
+    """Whether a depthwise layer is so short that a GPU takes it as one fusion of shifted slices."""
+    length = x.shape[geometry.length_axis]
+    is_known = isinstance(length, int) and isinstance(width, int)
+    return is_known and width <= _MAX_UNROLLED_WIDTH and length <= _MAX_FUSED_LENGTH
+
+
 def depthwise(
     x: jax.Array, weight: jax.Array, geometry: Geometry, taps: jax.Array | None
 ) -> jax.Array:
@@ -259,7 +267,7 @@ def depthwise(
 
         def on_gpu(x: jax.Array, weight: jax.Array) -> jax.Array:
             # cuDNN is slow on a dilated layer, and spreads a NaN to the channels beside it.
-            if needs_slices or geometry.dilation > 1:
+            if needs_slices or geometry.dilation > 1 or fuses_whole(x, width, geometry):
                 return slices(x, weight)
             precision = lax.Precision.HIGHEST
             return _lax_convolution(x, weight[:, None], geometry, groups, precision, flat=False)

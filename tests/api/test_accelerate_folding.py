@@ -13,7 +13,6 @@ from hypothesis import strategies as st
 from jax import lax
 
 import jax_ops
-from jax_ops._conv import layer
 from jax_ops._core import plans
 from tests.api.test_accelerate_modules import imported
 from tests.support import BF16, EXAMPLES, F32, normal, value_and_gradients
@@ -236,8 +235,7 @@ def test_a_value_with_other_users_is_left_and_explain_says_so():
 
 
 @pytest.mark.parametrize("channels", [1, C])
-def test_a_replicated_pad_before_a_long_transposed_layer(channels, monkeypatch):
-    monkeypatch.setattr(layer, "LEAST_UNPADDED_BYTES", 0)
+def test_a_replicated_pad_before_a_long_transposed_layer(channels, unpadded):
     upsample = lambda x, w: conv(pad(x, 2, 2, "edge"), w[:, :channels], [(2, 2)], 1, 2)[:, 4:-4]
     assert_unchanged(upsample, normal(0, (2, 300, C)), W)
 

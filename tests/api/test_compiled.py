@@ -90,6 +90,28 @@ def test_a_step_with_a_sharded_batch_gathers_nothing(operator, axis_type):
     assert compiled.count(hlo, "all-gather") == compiled.count(hlo, "all-to-all") == 0
 
 
+def test_repeated_ends_cost_no_copy_and_no_kernel_call():
+    options = dict(padding=(5, 6), padding_mode="replicate", stride=2, groups=192)
+    layer = lambda x, w: jax_ops.conv1d(x, w, **options)
+    both = lambda x, w, dy: (layer(x, w), jax.vjp(layer, x, w)[1](dy))
+    shapes = (8, 192, 16384), (192, 1, 12), (8, 192, 8192)
+    hlo = compiled.final_hlo(both, *(jax.ShapeDtypeStruct(shape, BF16) for shape in shapes))
+    assert len(compiled.kernel_calls(hlo)) == compiled.count(hlo, "scatter") == 2
+    assert compiled.count(hlo, "copy") == 0 and "cudnn" not in hlo
+
+
+@pytest.mark.parametrize(
+    "specs", [[P("b"), P()], [P(None, "b"), P("b")]], ids=["batch", "channels"]
+)
+def test_repeated_ends_gather_nothing_on_an_auto_mesh(specs):
+    layer = lambda x, w: jax_ops.conv1d(x, w, padding=3, padding_mode="reflect", groups=192)
+    step = jax.value_and_grad(lambda x, w: jnp.sin(layer(x, w)).sum(), (0, 1))
+    x, w = (jax.ShapeDtypeStruct(shape, BF16) for shape in [(8, 192, 16384), (192, 1, 7)])
+    hlo = compiled.final_hlo(step, x, w, specs=specs)
+    assert compiled.count(hlo, "scatter")
+    assert compiled.count(hlo, "all-gather") == compiled.count(hlo, "all-to-all") == 0
+
+
 def test_a_gather_would_be_seen():
     x, w = np.zeros((2, 8, 64), F32), np.zeros((8, 8, 3), F32)
     layer = lambda x, w: jax_ops.conv1d(x, w, implementation="cuda")

@@ -120,8 +120,7 @@ def test_results_without_a_cotangent(used):
     assert_gradients_as_on_one_device(loss, args, [P("b"), P()])
 
 
-def test_the_ends_of_a_long_layer(monkeypatch):
-    monkeypatch.setattr("jax_ops._conv.layer.LEAST_UNPADDED_BYTES", 0)
+def test_the_ends_of_a_long_layer(unpadded):
     loss = lambda x, w: jnp.sin(conv(x, w, groups=2, padding=1, padding_mode="reflect")).sum()
     args = [normal(0, (4, 200, 2)), normal(1, (2, 1, 3))]
     assert_gradients_as_on_one_device(loss, args, [P("b", None, "c"), P()])

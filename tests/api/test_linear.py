@@ -9,7 +9,6 @@ import pytest
 from jax import lax
 
 import jax_ops
-from jax_ops._conv import layer
 from tests.support import F32, cuda_text, custom_calls, integers, normal
 
 X, KEY = integers(0, (2, 4, 160)), jax.random.key(0)
@@ -44,13 +43,34 @@ LINEAR = {
 
 
 @pytest.mark.parametrize("name", LINEAR)
-def test_linear_transpose(name, implementation, monkeypatch):
-    monkeypatch.setattr(layer, "LEAST_UNPADDED_BYTES", 0)
+def test_linear_transpose(name, implementation):
     x, function = LINEAR[name]
     y, pull_back = jax.vjp(functools.partial(function, implementation="xla"), x)
     dy = integers(4, y.shape)
     transpose = jax.linear_transpose(functools.partial(function, implementation=implementation), x)
     np.testing.assert_array_equal(jax.jit(transpose)(dy)[0], pull_back(dy)[0], strict=True)
+
+
+@pytest.mark.parametrize(
+    ("weight", "groups"), [(DENSE, 1), (DEPTHWISE, 4)], ids=["dense", "depthwise"]
+)
+def test_the_ends_of_a_long_layer_under_every_derivative(weight, groups, implementation, unpadded):
+    def derivatives(implementation, x, w):
+        options = dict(padding=1, padding_mode="reflect", groups=groups)
+        layer = functools.partial(conv, implementation=implementation, **options)
+        gradient = jax.grad(lambda x, w: (layer(x, w) * X).sum(), (0, 1))
+        return (
+            jax.linear_transpose(lambda x: layer(x, w), x)(X),
+            jax.linear_transpose(lambda w: layer(x, w), w)(X),
+            jax.jvp(layer, (x, w), (x, w)),
+            jax.jvp(gradient, (x, w), (x, w)),
+            jax.vmap(gradient, (0, None))(x[None].repeat(2, 0), w),
+        )
+
+    actual, expected = (
+        jax.jit(functools.partial(derivatives, name))(X, weight) for name in (implementation, "xla")
+    )
+    jax.tree.map(np.testing.assert_array_equal, actual, expected)
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import jax_ops
-from jax_ops._conv import layer
 from tests import fused
 from tests.fused import ARRAY
 from tests.support import BF16, EXAMPLES, F16, F32, F64, custom_calls, integers
@@ -95,8 +94,7 @@ def test_any_combination_around_a_transposed_layer(data):
 @pytest.mark.parametrize("mode", ["reflect", "replicate", "circular"])
 @pytest.mark.parametrize(("groups", "stride"), [(1, 1), (4, 2)])
 @pytest.mark.parametrize("before", [None, "snake"])
-def test_repeated_padding_with_no_copy_of_the_signal(mode, groups, stride, before, monkeypatch):
-    monkeypatch.setattr(layer, "LEAST_UNPADDED_BYTES", 0)
+def test_repeated_padding_with_no_copy_of_the_signal(mode, groups, stride, before, unpadded):
     options = dict(groups=groups, stride=stride, padding=(3, 2), padding_mode=mode)
     fused.conv1d(2, 4, 401, 5, input_activation=before, **options)
 
