@@ -80,7 +80,13 @@ def test_xla_gets_a_convolution_of_height_one(weight):
     function = lambda x: jax_ops.conv1d(
         x, weight, groups=4 // weight.shape[1], implementation="xla"
     )
-    assert re.search(r"stablehlo.convolution.*\(tensor<2x4x1x11xf32>", cuda_text(function, X))
+    text = cuda_text(function, integers(0, (2, 4, 300)))
+    assert re.search(r"stablehlo.convolution.*\(tensor<2x4x1x300xf32>", text)
+
+
+def test_xla_gets_short_depthwise_rows_as_slices_that_it_can_fuse():
+    function = lambda x: jax_ops.conv1d(x, W, groups=4, implementation="xla")
+    assert "stablehlo.convolution" not in cuda_text(function, X)
 
 
 def test_xla_gets_an_ungrouped_convolution_as_it_is():
