@@ -51,8 +51,9 @@ class ShuffleLane : public ChannelBlock<T, kWindowShapes[kShape].places()> {
       part * plan.passes_per_block + device::from_lane(device::thread_index() / kWarp, 0);
   int end_pass = least((part + 1) * plan.passes_per_block, plan.passes);
   int end_place = kLeft - int(this->conv.pad) + plan.span;
-  // Whether so many rows follow each of the channel's that no array ends in one of its slots.
-  bool is_inner = int(this->conv.channels) - this->channel_tile > kSpan;
+  // So many rows of the batch are followed by enough others that no array ends in their slots.
+  int inner_rows =
+      int(this->conv.batch) - (int(this->conv.channels) - this->channel_tile > kSpan ? 0 : kSpan);
   bool owner = plan.halo <= lane && lane < kWarp - plan.halo;
 
   JAX_OPS_DEVICE ShuffleLane(const Convolution& conv, const Plan& plan, const Arrays& arrays)
@@ -110,7 +111,8 @@ class ShuffleLane : public ChannelBlock<T, kWindowShapes[kShape].places()> {
 
   template <int N>
   JAX_OPS_DEVICE Piece<N> piece(int row, int position, int64_t length) const {
-    return {this->row_offset(row, length) + position, -position, int(length) - position, is_inner};
+    return {this->row_offset(row, length) + position, -position, int(length) - position,
+            row < inner_rows};
   }
 
   JAX_OPS_DEVICE Piece<kSpan> inputs(Slot slot) const {
