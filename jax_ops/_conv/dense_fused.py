@@ -4,6 +4,7 @@ Each pass takes in what the selector expects to cost less than a pass of XLA's.
 """
 
 import dataclasses
+import math
 from typing import Any
 
 import jax
@@ -17,6 +18,8 @@ from jax_ops._core import plans
 from jax_ops._core.kernel import Arrays, Kernel, Run, accumulator, struct_of
 
 _Pass = Dense | InputGradient
+# Where XLA would run the plain dgrad, it may fuse its pass with the work beyond.
+_MARGIN_OVER_XLA = 1.1
 _DERIVATIVE = "the derivative of input_activation"
 
 
@@ -39,7 +42,7 @@ def _unfused_microseconds(kernel: _Pass | Backward, *operands: Any) -> float:
     try:
         return choice.microseconds(*kernel.which(1, *structs))
     except ValueError:  # no plan meets a wish
-        return float("inf")
+        return math.inf
 
 
 @dataclasses.dataclass(frozen=True)
@@ -119,6 +122,8 @@ class FusedDense(Kernel):
         """The microseconds that a dgrad saves by taking in the derivative and the skip path."""
         dgrad, inputs = self.dgrad(x), x if self.activation.name else None
         fused = plans.microseconds(self.activated(dgrad), dy, weight, None, skip, inputs)
+        if fused < math.inf and dgrad.preference(1, struct_of(dy), struct_of(weight), None):
+            fused *= _MARGIN_OVER_XLA
         return _unfused_microseconds(dgrad, dy, weight, None) + self.pass_after(x, skip) - fused
 
     def loss_apart(self, x: Any, weight: Any, dy: Any) -> float:

@@ -76,3 +76,8 @@ def test_vast_layers_get_an_answer(x, options):
     function = lambda *xs: jax_ops.conv1d(*xs, **options)
     calls = kernels(function, x, (64, 64, 3))
     assert calls == AT_ONCE or set(calls) <= set(ALL)
+
+
+def test_a_fused_dgrad_that_only_ties_with_xla_is_left_to_it():
+    function = lambda *xs: jax_ops.conv1d(*xs, stride=2, input_activation="gelu", **NLC)
+    assert kernels(function, (8, 31999, 512), (512, 512, 3)) == []
