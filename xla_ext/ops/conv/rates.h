@@ -7,17 +7,17 @@ namespace jax_ops::dense {
 
 namespace multistage {
 struct Rates {
-  double box_line = 0.427, copy = 321, piece = 7.35, half_piece = 33.9, single_piece = 9.54,
-         half_wait = 365;
-  double tile = 17.7, conflict = 10.2, by_elements = 4.59, column = 0.354, transpose = 19.3, x_kib = 3.55,
-         step_wait = 32;
-  double scale_tf32 = 0.685, scale_16bit = 0.707, alone = 2.51, byte = 0.0782;
-  double fprop = 7130, fprop_stage = 332, item = 66, chunk = 312, sum = 2.96, store = 6.94,
-         slow_store = 5.17, vector_line = 0.00331, scalar_line = 0.901, source = 56.3;
-  double weight_copy = 342, weight_piece = 20.4, packing = 7440, packed_kib = 4.37, split_k = 1550,
-         split_sum = 7.25;
-  double wgrad = 6790, wgrad_stage = 421, dy_kib = 0.00615, rounded_kib = 16.5, staged_kib = 40,
-         first_kib = 59.7, drain = 1.62, drain_chunk = 4230, wgrad_store = 8.57, finish = 1380,
+  double box_line = 0.377, copy = 300, piece = 7.69, half_piece = 35.4, single_piece = 10.9,
+         half_wait = 430;
+  double tile = 17.9, conflict = 10.3, by_elements = 5.31, column = 0.364, transpose = 19.6, x_kib = 4.03,
+         step_wait = 31.4;
+  double scale_tf32 = 0.672, scale_16bit = 0.693, alone = 2.54, byte = 0.0792;
+  double fprop = 7280, fprop_stage = 336, item = 70.5, chunk = 319, sum = 2.91, store = 7.17,
+         slow_store = 5.51, vector_line = 0.00196, scalar_line = 0.904, source = 51.9;
+  double weight_copy = 351, weight_piece = 20.6, packing = 7640, packed_kib = 4.5, split_k = 1630,
+         split_sum = 7.53;
+  double wgrad = 5800, wgrad_stage = 433, dy_kib = 0.00359, rounded_kib = 15.9, staged_kib = 45.1,
+         first_kib = 64.5, drain = 2.04, drain_chunk = 5000, wgrad_store = 8.36, finish = 1820,
          finish_sum = 0.00312;
 };
 }  // namespace multistage
@@ -33,24 +33,24 @@ struct Rates {
   struct Consumer {
     double issue, tile_issue, producer_issue, shared, tensor, stage, batch, tile, column, producer;
   };
-  Producer producer{.vectors{.task = 27.5, .strip = 2.08, .shared = 12.9},
-                    .words{.task = 15.4, .strip = 6.15, .shared = 27.2},
-                    .halves{.task = 33, .strip = 4.89, .shared = 15.8},
-                    .channels_first{.task = 31.8, .strip = 1.88, .shared = 17.1},
-                    .traffic = 0.082, .narrow_traffic = 1.78, .gap = 0.973, .instruction = 19.4, .wait = 596,
-                    .first_instruction = 9.73, .first_wait = 140};
-  Consumer consumer{.issue = 122, .tile_issue = 10.4, .producer_issue = 17.7, .shared = 0.908,
-                    .tensor = 0.932, .stage = 297, .batch = 165, .tile = 16.6,
-                    .column = 0.347, .producer = 42.8};
-  double launch = 4830, start = 192, last_stage = 0.492, byte = 0.0672, written = 0.443;
-  double rounding = 3.33, tf32_column = 0.1, streamed_shared = 0.00903, streamed_traffic = 6.18e-05,
-         starving = 79.6;
-  double item = 37, producer_item = 271, sum = 1.98, chunk = 164, store = 0.0676, strided_store = 5.71,
-         staged_store = 5.53, stored_shared = 0.0335, stored_traffic = 0.0555, short_run = 0.00585,
-         store_instruction = 3.71, source_chunk = 621, source_byte = 0.115;
-  double packing = 2260, packed_byte = 0.00116, resident_vector = 0.0539, first_weight = 6.15e-05,
-         gather_round = 622, gathered_vector = 0.973, gathered_wait = 0.002;
-  double cluster = 1740, cluster_sum = 4.87, cluster_block = 2.87;
+  Producer producer{.vectors{.task = 28.1, .strip = 1.87, .shared = 12.1},
+                    .words{.task = 15.1, .strip = 6.24, .shared = 27},
+                    .halves{.task = 38, .strip = 7.19, .shared = 7.19},
+                    .channels_first{.task = 35, .strip = 2.15, .shared = 16.2},
+                    .traffic = 0.665, .narrow_traffic = 1.1, .gap = 0.867, .instruction = 18.3, .wait = 373,
+                    .first_instruction = 10.1, .first_wait = 168};
+  Consumer consumer{.issue = 113, .tile_issue = 11.6, .producer_issue = 13.6, .shared = 0.916,
+                    .tensor = 0.935, .stage = 256, .batch = 180, .tile = 15.6,
+                    .column = 0.352, .producer = 167};
+  double launch = 4830, start = 190, last_stage = 0.503, byte = 0.0683, written = 0.34;
+  double rounding = 2.45, tf32_column = 0.055, streamed_shared = 0.0094, streamed_traffic = 0.000111,
+         starving = 57.8;
+  double item = 36.8, producer_item = 263, sum = 2.12, chunk = 162, store = 0.0426, strided_store = 5.55,
+         staged_store = 6, stored_shared = 0.028, stored_traffic = 0.0581, short_run = 0.00701,
+         store_instruction = 3.67, source_chunk = 621, source_byte = 0.115;
+  double packing = 2200, packed_byte = 0.00114, resident_vector = 0.0514, first_weight = 3.76e-05,
+         gather_round = 630, gathered_vector = 0.971, gathered_wait = 0.00187;
+  double cluster = 1710, cluster_sum = 5.24, cluster_block = 2.71;
 };
 }  // namespace sm90_specialized
 
@@ -150,10 +150,10 @@ struct Rates {
 namespace warp_shuffle {
 struct Rates {
   KernelRates regular{
-    {3310, 0, 74.5, 0.102, 0.00189, 0.04, 0.416, 0, 0.00818, 0.0424, 0.00295, 47.5, 0.000458},
-    {3310, 3070, 153, 0.0492, 0.00214, 0.04, 0.779, 0.0466, 0.0063, 0.0971, 0.00915, 273, 0.000474}};
+    {3290, 0, 77.4, 0.0818, 0.00155, 0.04, 0.514, 0, 0.0101, 0.0352, 0.00317, 48.1, 0.000481},
+    {3810, 3140, 129, 0.0674, 0.0053, 0.04, 0.816, 0.0324, 0.00705, 0.114, 0.00932, 110, 0.00049}};
   KernelRates irregular{
-    {4270, 0, 102, 0.0877, 0.00815, 0.0111, 3.41, 0, 0.00484, 0.087, 0.00765, 46, 0.000474},
+    {4070, 0, 55, 0.131, 0.00739, 0.015, 2.94, 0, 0.00561, 0.0641, 0.00639, 83.7, 0.000458},
     {4680, 2650, 619, 0.0062, 0.0302, 0.0137, 2.82, 0.0131, 0.0101, 0.25, 0.0194, 171, 0.000553}};
 };
 }  // namespace warp_shuffle
@@ -186,7 +186,7 @@ struct Rates {
 
 namespace step {
 struct Rates {
-  double launch = 3800, element = 0.002;
+  double launch = 3480, element = 0.00195;
 };
 }  // namespace step
 
