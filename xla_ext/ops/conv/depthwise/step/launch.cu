@@ -10,15 +10,14 @@ void launch_few_taps(device::Stream stream, const Convolution& conv, const Array
   const int64_t tiles = ceil_div(conv.channels, kWarp * kSpan),
                 row_tiles = ceil_div(conv.batch, kBlockThreads / kWarp);
   const int bytes = conv.channels_last ? 0 : kBlockThreads * kSpan * conv.pad * conv.element_bytes;
+  const bool is_indirect = states.indices.data || states.segment_ids.data || !states.slots;
   visit_narrow_float(conv.type, [&]<typename T>(T) {
     visit_index<kFewTaps - 1>(conv.width - 2, [&]<typename Index>(Index) {
-      visit_flag(states.indices.data || states.segment_ids.data || !states.slots,
-                 [&]<typename Indirect>(Indirect) {
-                   using Kernel = FewTapsKernel<T, Index::value + 2, Indirect::value>;
-                   device::launch(
-                       stream, {conv.instances * row_tiles * tiles, kBlockThreads, bytes},
+      visit_flag(is_indirect, [&]<typename Indirect>(Indirect) {
+        using Kernel = FewTapsKernel<T, Index::value + 2, Indirect::value>;
+        device::launch(stream, {conv.instances * row_tiles * tiles, kBlockThreads, bytes},
                        Kernel{conv, SmallDivider(tiles), SmallDivider(row_tiles), states, arrays});
-                 });
+      });
     });
   });
 }
