@@ -18,6 +18,7 @@ from jax_ops._core.zeros import zeros_like
 # A wider depthwise kernel is summed in a loop, which compiles in constant time. A CPU turns to it
 # sooner, because its gradient of the unrolled sum keeps an array for each tap.
 _MAX_UNROLLED_WIDTH, _MAX_UNROLLED_ON_CPU = 32, 4
+# On rows up to this long, such as the ends of a padded layer, a launch outweighs the work.
 _MAX_FUSED_LENGTH = 256
 # Past any of these, a CPU's convolution is faster than a pass over the output for each tap.
 _MAX_SLICED_WIDTH, _MAX_SLICED_STRIDE, _MAX_SLICED_MULTIPLIER = 64, 4, 4
