@@ -2,6 +2,7 @@
 #pragma once
 
 #include "ops/conv/dense/few_channels/square.cuh"
+#include "ops/conv/finite.cuh"
 #include "ops/reduce/team.cuh"
 
 namespace jax_ops::dense::few_channels {
@@ -43,9 +44,7 @@ struct ParameterGradients {
   // Where x is the wide side, a NaN in it must not meet the zero of a dy that does not exist.
   JAX_OPS_DEVICE bool needs_care(Square at, const Loaded& square) const {
     if (warp.is_inside(at)) return false;
-    float zero = 0;
-    JAX_OPS_UNROLL
-    for (int i = 0; i < 32; ++i) zero += 0 * square.value(i / 8, i % 8);
+    const float zero = zero_if_finite<32>([&](int i) { return square.value(i / 8, i % 8); });
     return device::any_lane(zero != 0);
   }
 

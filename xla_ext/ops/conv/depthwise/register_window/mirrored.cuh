@@ -1,6 +1,7 @@
 #pragma once
 
 #include "ops/conv/depthwise/register_window/totals.cuh"
+#include "ops/conv/finite.cuh"
 
 namespace jax_ops::depthwise::register_window {
 
@@ -54,12 +55,9 @@ struct MirroredKernel {
       }
       JAX_OPS_UNROLL
       for (int i = 0; i < U * V; ++i) totals.bias[i % V] += walker.window[H * V + i];
-      // dy is zero where it does not exist, which hides any x there but a NaN or an infinity.
       float zero = 0;
-      if (!dy.covers(step + 1 - walker.width, walker.width - 1 + U)) {
-        JAX_OPS_UNROLL
-        for (int i = 0; i < U * V; ++i) zero += 0 * inputs[i];
-      }
+      if (!dy.covers(step + 1 - walker.width, walker.width - 1 + U))
+        zero = zero_if_finite<U * V>([&](int i) { return inputs[i]; });
       const int first = dy.begin - step + H, end = dy.end - step + H;
       const auto add = [&]<bool kMasked>(std::bool_constant<kMasked>) {
         walker.each_tap(false, {}, [&](int r, int v, int i, int j) {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "ops/conv/depthwise/warp_shuffle/lane.cuh"
+#include "ops/conv/finite.cuh"
 
 namespace jax_ops::depthwise::warp_shuffle {
 
@@ -101,10 +102,7 @@ struct BackwardKernel {
       auto counts = loaded.counts;
       bool masked = lane.has_taps() && lane.any_short(slot, counts);
       if (Lane::kIrregular && !kFused && !lane.has_taps() && conv.length % kSpan != 0) {
-        // dy is zero where it does not exist, which hides any x there but a NaN or an infinity.
-        float zero = 0;
-        JAX_OPS_UNROLL
-        for (int i = 0; i < kSpan; ++i) zero += 0 * window[kLeft + i];
+        const float zero = zero_if_finite<kSpan>([&](int i) { return window[kLeft + i]; });
         masked = device::any_lane(zero != 0);
         if (!JAX_OPS_LIKELY(!masked)) counts = lane.count_taps(slot);
       }
