@@ -11,7 +11,7 @@ from jax import lax
 from jax_ops._conv.geometry import Geometry
 from jax_ops._conv.trim import pad_length, trimmed, without_tail
 from jax_ops._core.bilinear import bilinear
-from jax_ops._core.kernel import Arrays, accumulator
+from jax_ops._core.kernel import Arrays, accumulator, are_positive
 from jax_ops._core.platforms import by_platform
 from jax_ops._core.zeros import zeros_like
 
@@ -242,7 +242,7 @@ def _shifted_slices(
 def fuses_whole(x: Any, width: Any, geometry: Geometry) -> bool:
     """Whether a depthwise layer is so short that a GPU takes it as one fusion of shifted slices."""
     length = x.shape[geometry.length_axis]
-    is_known = isinstance(length, int) and isinstance(width, int)
+    is_known = are_positive(length, width)
     return is_known and width <= _MAX_UNROLLED_WIDTH and length <= _MAX_FUSED_LENGTH
 
 
