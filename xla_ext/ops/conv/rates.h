@@ -51,6 +51,12 @@ struct Rates {
   double packing = 2200, packed_byte = 0.00114, resident_vector = 0.0514, first_weight = 3.76e-05,
          gather_round = 630, gathered_vector = 0.971, gathered_wait = 0.00187;
   double cluster = 1710, cluster_sum = 5.24, cluster_block = 2.71;
+  struct Wgrad {
+    double launch, start, stage, tensor, shared, conflict, turn, traffic, line, byte, store, finish, finish_sum;
+  };
+  Wgrad wgrad{.launch = 5000, .start = 2500, .stage = 100, .tensor = 1, .shared = 0.8, .conflict = 0.8,
+              .turn = 150, .traffic = 0.025, .line = 2, .byte = 0.07, .store = 0.15, .finish = 1820,
+              .finish_sum = 0.00312};
 };
 }  // namespace sm90_specialized
 

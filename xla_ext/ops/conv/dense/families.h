@@ -14,14 +14,14 @@
 
 namespace jax_ops::dense {
 
-using Families = Selector<Problem, Arguments,                                      //
-                          multistage::FpropFamily, multistage::WgradFamily,        //
-                          sm90_specialized::Family,                                //
-                          sm90_resident_16bit::Family,                             //
-                          sm90_resident_tf32::Family,                              //
-                          single_wave::Family,                                     //
-                          few_channels::SpreadFamily, few_channels::GatherFamily,  //
-                          one_channel_backward::Family,                            //
+using Families = Selector<Problem, Arguments,                                            //
+                          multistage::FpropFamily, multistage::WgradFamily,              //
+                          sm90_specialized::FpropFamily, sm90_specialized::WgradFamily,  //
+                          sm90_resident_16bit::Family,                                   //
+                          sm90_resident_tf32::Family,                                    //
+                          single_wave::Family,                                           //
+                          few_channels::SpreadFamily, few_channels::GatherFamily,        //
+                          one_channel_backward::Family,                                  //
                           general::Family>;
 
 }  // namespace jax_ops::dense

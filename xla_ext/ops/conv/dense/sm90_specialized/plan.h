@@ -1,5 +1,6 @@
-// Hopper's warp-specialized fprop: producer warps fill a ring of stages while consumer warpgroups
-// empty it. It numbers the windows straight through the batch, so a tile may span several rows.
+// Hopper's warp-specialized kernels: producer warps fill a ring of stages while consumer warpgroups
+// empty it. The fprop numbers the windows straight through the batch, so a tile may span several
+// rows. The wgrad is for TF32.
 #pragma once
 
 #include "ops/conv/dense/common/plan.h"
@@ -123,13 +124,59 @@ struct Plan {
   int rows() const { return consumers * kTileShapes[shape].tiles * kTileRows; }
 };
 
+// A *quad* is four adjacent channels, and an *octet* is eight quads.
+inline constexpr int kQuad = 4, kOctet = 8 * kQuad, kStepWindows = kStepBytes / sizeof(float);
+
+struct WgradShape {
+  int columns, consumers;
+};
+
+inline constexpr WgradShape kWgradShapes[] = {{64, 3}, {96, 2}, {96, 3}, {128, 2}, {128, 3}};
+inline constexpr int kWgradMbarriers = 2 * kMaxDepth + 3;
+
+// How TMA brings some octets of a float32 signal to a stage. With channels last each is a panel.
+// With channels first a line of the tensor map is a quad's four rows, which is whole vectors at any
+// length, and box i has channel i of every quad. What lies past the end of a row is then no zero.
+struct QuadPlan {
+  int offset, box_bytes, box_pitch, lines, pitch;
+  int stride, pad, length;
+  int origins[2 * kQuad];  // with channels first, of the first quad at the windows 0 and 4
+};
+
+// A *unit* is the 32 rows of a warp: eight of an octet's quads times taps. A block has some
+// adjacent units and `columns` outs, and sums over every `splits`-th item, which is a stage's
+// `windows`.
+//
+// Shared memory holds the ring, two stages' dy as strips, and the mbarriers. In the end the sums
+// take the place of the first two, with a line of `column_pitch` for each column.
+struct WgradPlan {
+  device::Grid grid;
+  int shape, consumers, depth, units, windows, items, splits;
+  int stage_bytes, strips_offset, strips_bytes, column_pitch, mbarriers_offset;
+  bool taps_within_quads;  // as the lanes of a unit have them; otherwise a unit has one tap
+  int conflicts;           // how many turns the banks need for a read of x
+  QuadPlan x, dy;
+  SmallDivider taps, row_tiles, column_tiles, window_tiles, groups, instances;
+};
+
 struct Rates;
 
-struct Family {
+struct FpropFamily {
   static constexpr std::string_view kName = "sm90_specialized";
   static constexpr Arch kArch = Arch::kSm90aOnly;
   static constexpr bool kFuses = true;
   using Plan = sm90_specialized::Plan;
+  using Rates = sm90_specialized::Rates;
+  static void candidates(const Problem&, Emit<Plan>);
+  static Traits traits(const Plan&);
+  static Work work(const Problem&, const Plan&, const Rates&);
+  static void launch(device::Stream, const Plan&, const Arguments&);
+};
+
+struct WgradFamily {
+  static constexpr std::string_view kName = "sm90_specialized";
+  static constexpr Arch kArch = Arch::kSm90aOnly;
+  using Plan = WgradPlan;
   using Rates = sm90_specialized::Rates;
   static void candidates(const Problem&, Emit<Plan>);
   static Traits traits(const Plan&);

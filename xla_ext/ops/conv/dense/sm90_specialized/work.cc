@@ -70,7 +70,7 @@ double elements_of(const SlotPlan& slots) {
 
 }  // namespace
 
-Work Family::work(const Problem& problem, const Plan& plan, const Rates& k) {
+Work FpropFamily::work(const Problem& problem, const Plan& plan, const Rates& k) {
   const TileShape shape = kTileShapes[plan.shape];
   const StorePlan& out = plan.stores;
   const ColumnKind* kinds = plan.weights.kinds;
@@ -135,6 +135,32 @@ Work Family::work(const Problem& problem, const Plan& plan, const Rates& k) {
                         (products.consumer + end.consumer) * k.last_stage + sharing;
   return (stage * plan.split_stages + end)
       .after(serial, all, ceil_div(plan.items, plan.clusters), memory);
+}
+
+Work WgradFamily::work(const Problem& problem, const Plan& plan, const Rates& rates) {
+  const Rates::Wgrad& k = rates.wgrad;
+  const Wgrad& c = problem.wgrad;
+  const int columns = kWgradShapes[plan.shape].columns,
+            multiprocessors = problem.gpu.multiprocessors;
+  const double waves = ceil_div(plan.grid.blocks, multiprocessors),
+               stages = waves * ceil_div(plan.items, plan.splits),
+               steps = stages * ceil_div(c.count, kStepWindows) / plan.window_tiles.divisor();
+  const double busy = least<int64_t>(plan.consumers, ceil_div(plan.units, 4));
+  // Shared memory moves 128 bytes in a cycle. The strips cost it a read and a write.
+  const double shared = steps * (busy * (columns / 2 + 32) + columns / 2) +
+                        stages * plan.stage_bytes / device::kPanelLineBytes;
+  const double lines = c.x.channels_last() ? plan.stage_bytes / plan.x.pitch
+                                           : kQuad * (plan.x.lines + plan.dy.lines);
+  const double bytes = 4.0 * c.instances * c.groups * c.batch *
+                       (c.x.length * c.channels + c.count * c.outs) / multiprocessors;
+  const double finishing =
+      plan.splits > 1 ? k.finish + k.finish_sum * plan.splits * c.sums.of[0].count : 0;
+  return {
+      k.launch + waves * (k.start + k.store * busy * 2 * kTileRows * columns) + finishing,
+      {steps * busy * columns * k.tensor + stages * k.stage,
+       shared * k.shared + steps * busy * 32 * (plan.conflicts - 1) * k.conflict, steps * k.turn,
+       stages * (plan.stage_bytes * k.traffic + lines * k.line), bytes * k.byte},
+      4};
 }
 
 }  // namespace jax_ops::dense::sm90_specialized

@@ -187,7 +187,7 @@ bool plan_memory(Plan& plan, const Fprop& p, Crew crew, Weights weights, int64_t
 
 }  // namespace
 
-void Family::candidates(const Problem& problem, Emit<Plan> emit) {
+void FpropFamily::candidates(const Problem& problem, Emit<Plan> emit) {
   const Fprop& p = problem.fprop;
   // One channel would leave most of each strip empty; the multistage kernel overlays its taps.
   if (problem.pass != Pass::kFprop || p.channels == 1 || !suits(p, p.y) ||
@@ -235,7 +235,7 @@ void Family::candidates(const Problem& problem, Emit<Plan> emit) {
   }
 }
 
-Traits Family::traits(const Plan& plan) {
+Traits FpropFamily::traits(const Plan& plan) {
   return {"",
           {{{"tile", plan.shape},
             {"consumers", plan.consumers},

@@ -2,7 +2,7 @@
 
 namespace jax_ops::dense::sm90_specialized {
 
-void Family::launch(device::Stream stream, const Plan& chosen, const Arguments& arguments) {
+void FpropFamily::launch(device::Stream stream, const Plan& chosen, const Arguments& arguments) {
   const Fprop& p = arguments.fprop;
   Plan plan = chosen;
   plan.x.data = p.x.data, plan.weights.source = p.weight;
