@@ -108,13 +108,15 @@ struct FpropKernel {
       for (int stage = share.first; stage < share.end; ++stage) {
         const WeightTile tile = tile_of(item, stage);
         const int terms = terms_of(tile);
-        ring.await_empty();
-        if (terms > 0) {
-          if (leads && (!plan.resident || index == share.item))
+        bool is_claimed = false;
+        const auto claim = [&] {
+          if (is_claimed) return;
+          ring.await_empty(), is_claimed = true;
+          if (leads && terms > 0 && (!plan.resident || index == share.item))
             fetch_weights(ring, item, stage, stage - share.first, terms);
-          producer.fill(plan.x, span_of(item, tile), x_of(ring));
-        }
-        ring.leave_full();
+        };
+        if (terms > 0) producer.fill(plan.x, span_of(item, tile), x_of(ring), claim);
+        claim(), ring.leave_full();
       }
     }
     device::cp_async_commit(), device::cp_async_wait(0);

@@ -129,10 +129,14 @@ inline constexpr int kQuad = 4, kOctet = 8 * kQuad, kStepWindows = kStepBytes / 
 
 struct WgradShape {
   int columns, consumers;
+
+  // Of the staged sums. A unit's are nine vectors, and a column's an odd number, for the banks'
+  // sake.
+  constexpr int column_pitch() const { return (4 * consumers * 9 + 1) * kQuad; }
 };
 
-inline constexpr WgradShape kWgradShapes[] = {{64, 3}, {96, 2}, {96, 3}, {128, 2}, {128, 3}};
-inline constexpr int kWgradMbarriers = 2 * kMaxDepth + 3;
+inline constexpr WgradShape kWgradShapes[] = {{64, 3}, {96, 3}, {128, 2}, {128, 3}};
+inline constexpr int kWgradDepth = 3, kWgradMbarriers = 2 * kWgradDepth + 3;
 
 // How TMA brings some octets of a float32 signal to a stage. With channels last each is a panel.
 // With channels first a line of the tensor map is a quad's four rows, which is whole vectors at any
@@ -148,11 +152,12 @@ struct QuadPlan {
 // `windows`.
 //
 // Shared memory holds the ring, two stages' dy as strips, and the mbarriers. In the end the sums
-// take the place of the first two, with a line of `column_pitch` for each column.
+// take the place of the first two.
 struct WgradPlan {
+  static constexpr int depth = kWgradDepth;
   device::Grid grid;
-  int shape, consumers, depth, units, windows, items, splits;
-  int stage_bytes, strips_offset, strips_bytes, column_pitch, mbarriers_offset;
+  int shape, consumers, units, windows, items, splits;
+  int stage_bytes, strips_offset, strips_bytes, mbarriers_offset;
   bool taps_within_quads;  // as the lanes of a unit have them; otherwise a unit has one tap
   int conflicts;           // how many turns the banks need for a read of x
   QuadPlan x, dy;

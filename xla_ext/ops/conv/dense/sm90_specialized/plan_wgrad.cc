@@ -83,10 +83,8 @@ bool plan_stages(WgradPlan& plan, const Wgrad& c, int octets, int windows, Gpu g
   plan.stage_bytes = plan_quads(plan.x, last, octets, positions, filled);
   plan.strips_offset = plan.depth * plan.stage_bytes;
   plan.strips_bytes = columns * windows * kBytes;
-  // A unit's sums are nine vectors apart, and a column's an odd number, for the banks' sake.
-  plan.column_pitch = (4 * plan.consumers * 9 + 1) * kQuad;
-  plan.mbarriers_offset =
-      most(plan.strips_offset + 2 * plan.strips_bytes, columns * plan.column_pitch * kBytes);
+  plan.mbarriers_offset = most(plan.strips_offset + 2 * plan.strips_bytes,
+                               columns * kWgradShapes[plan.shape].column_pitch() * kBytes);
   plan.grid.shared_bytes = plan.mbarriers_offset + kWgradMbarriers * sizeof(uint64_t);
   return plan.grid.shared_bytes <= gpu.shared_bytes;
 }
@@ -141,7 +139,7 @@ void WgradFamily::candidates(const Problem& problem, Emit<Plan> emit) {
     if (kWgradShapes[plan.shape].columns >= c.outs + kOctet && plan.shape > 0) break;
     plan.consumers = kWgradShapes[plan.shape].consumers;
     plan.grid.threads = (plan.consumers + 1) * kWarpgroupThreads;
-    for (plan.depth = 3; plan.depth <= 5; ++plan.depth) list_plans(plan, problem, emit);
+    list_plans(plan, problem, emit);
   }
 }
 
@@ -149,8 +147,6 @@ Traits WgradFamily::traits(const Plan& plan) {
   return {"",
           {{{"columns", kWgradShapes[plan.shape].columns},
             {"consumers", plan.consumers},
-            {"depth", plan.depth},
-            {"windows", plan.windows},
             {"splits", plan.splits}}}};
 }
 

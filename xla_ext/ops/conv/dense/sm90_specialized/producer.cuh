@@ -60,7 +60,10 @@ class Producer {
   JAX_OPS_DEVICE explicit Producer(const Ring& ring)
       : ring_(ring), task_(ring.warp - ring.consumer_warps()) {}
 
-  JAX_OPS_DEVICE void fill(const SlotPlan& plan, const Span& span, char* stage) {
+  // Calls claim() before it writes to the stage, but after its first loads, so that the registers
+  // are one more stage of the ring.
+  template <typename Claim>
+  JAX_OPS_DEVICE void fill(const SlotPlan& plan, const Span& span, char* stage, Claim claim) {
     const int tasks = (span.slots + kWarp - 1) / unsigned(kWarp) * plan.batches.divisor();
     JAX_OPS_ROLLED
     for (; task_ < tasks; task_ += ring_.producer_warps()) {
@@ -69,15 +72,15 @@ class Producer {
       const int first = batch * plan.rounds,
                 end = least(first + plan.rounds, plan.strips.divisor());
       if (plan.piece_bytes) {
-        copy(plan, span, slot, first, end, stage);
+        claim(), copy(plan, span, slot, first, end, stage);
       } else if (kBytes == 2 && plan.channels_last) {
-        gather(plan, span, slot, first, end, stage);
+        claim(), gather(plan, span, slot, first, end, stage);
       } else if (end - first <= kRounds / 2) {
-        turn<kRounds / 2, false>(plan, span, slot, first, end, stage);
+        turn<kRounds / 2, false>(plan, span, slot, first, end, stage, claim);
       } else if (end - first == kRounds && end * kVector <= span.channels) {
-        turn<kRounds, true>(plan, span, slot, first, end, stage);
+        turn<kRounds, true>(plan, span, slot, first, end, stage, claim);
       } else {
-        turn<kRounds, false>(plan, span, slot, first, end, stage);
+        turn<kRounds, false>(plan, span, slot, first, end, stage, claim);
       }
     }
     task_ -= tasks;
@@ -149,9 +152,9 @@ class Producer {
   }
 
   // With channels first, a lane keeps its slot. If the strips are whole, no element needs a test.
-  template <int kStrips, bool kWhole>
+  template <int kStrips, bool kWhole, typename Claim>
   JAX_OPS_DEVICE void turn(const SlotPlan& plan, const Span& span, Slot slot, int first, int end,
-                           char* stage) const {
+                           char* stage, Claim claim) const {
     const char* from = address(span, slot.from + first * kVector * plan.channel_stride);
     const int64_t step = int64_t{plan.channel_stride} * kBytes;
     const int channels = slot.from < 0 ? 0 : least(span.channels, end * kVector) - first * kVector;
@@ -169,6 +172,7 @@ class Producer {
     if (plan.phases.divisor() > 1 && slot.from >= 0 && ahead < span.channels)
       device::prefetch(address(span, slot.from + ahead * plan.channel_stride));
     char* to = stage + slot.to + first * plan.strip_bytes;
+    claim();
     JAX_OPS_UNROLL
     for (int i = 0; i < kStrips; ++i, to += plan.strip_bytes) {
       if (slot.to >= 0 && (kWhole || first + i < end)) write_elements<kBytes>(to, elements[i]);

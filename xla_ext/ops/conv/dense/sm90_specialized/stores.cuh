@@ -177,7 +177,9 @@ class WarpStores {
         JAX_OPS_UNROLL
         for (int v = 0; v < V; ++v) {
           values[v] = sums[i / 2][first / 2 + v / 2 * 4 + i % 2 * 2 + v % 2];
-          if (kAdds) values[v] += added[i][v];
+          // Given the sums themselves to store, ptxas keeps them in this order, and moves half of
+          // them to and fro around every batch of products.
+          if (kAdds || kBytes == 4) values[v] += added[i][v];
         }
         Pack<T, V>::of(values).store_if(lands(rows[i], column),
                                         y + (unsigned(rows[i].offset) + column.offset));

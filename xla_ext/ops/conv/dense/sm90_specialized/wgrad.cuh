@@ -20,7 +20,8 @@ struct WgradKernel {
   static constexpr int kConsumerRegisters = N > 96 ? 160 : 144;
   // Products take none of the first 24, which leaves the widest shape room for one tile's rows.
   static constexpr int kTilesAtOnce = kTrades && N > 96 ? 1 : 2;
-  using Ring = BasicRing<WgradPlan, kMaxDepth>;
+  static constexpr int kColumnPitch = kWgradShapes[kShape].column_pitch();
+  using Ring = BasicRing<WgradPlan, kWgradDepth>;
   using Reader = QuadReader<kLast>;
   using Sums = float[2 / kTilesAtOnce][kTilesAtOnce][N / 2];
 
@@ -73,7 +74,7 @@ struct WgradKernel {
   }
 
   JAX_OPS_DEVICE device::Mbarrier& turned(int turn) const {
-    return Ring::mbarrier(plan, 2 * kMaxDepth + (turn & 1));
+    return Ring::mbarrier(plan, 2 * kWgradDepth + (turn & 1));
   }
 
   JAX_OPS_DEVICE void sync_consumers(int round) const {
@@ -113,11 +114,10 @@ struct WgradKernel {
     float totals[kQuad] = {};
     Ring ahead(plan), ring(plan);
     JAX_OPS_ROLLED
-    for (int turn = 2 - plan.depth; turn < tile.stages; ++turn, ahead.advance()) {
+    for (int turn = -1; turn < tile.stages; ++turn, ahead.advance()) {
       // This frees the strips of the turn before last too.
       ahead.await_empty();
-      if (lane == 0 && turn + plan.depth - 2 < tile.stages)
-        fetch(ahead, tile, turn + plan.depth - 2, warp);
+      if (lane == 0 && turn + 1 < tile.stages) fetch(ahead, tile, turn + 1, warp);
       if (turn < 0) continue;
       const Item item = locate(tile, turn);
       char* strips = strips_of(turn) + column * kVectorBytes;
@@ -186,8 +186,7 @@ struct WgradKernel {
   // The threads run along an out's weights in their own order, and find each in the staged sums.
   JAX_OPS_DEVICE void store_weights(const Tile& tile) const {
     const int taps = plan.taps.divisor(), all = int(c.channels) * taps,
-              first = tile.first_octet * kOctet * taps,
-              quads = least(N, int(c.outs) - tile.out) / kQuad;
+              first = tile.first_octet * kOctet * taps, outs = least(N, int(c.outs) - tile.out);
     JAX_OPS_ROLLED
     for (int index = device::thread_index();
          index < least(tile.octets * kOctet * taps, all - first);
@@ -199,20 +198,23 @@ struct WgradKernel {
       if (unsigned(unit) >= unsigned(tile.units)) continue;
       const float* from = staged(unit, term % 8) + channel % kQuad;
       const reduce::Sums& sums = c.sums.of[0];
-      int64_t place = tile.split * sums.count + first_out(tile) * all + first + index;
-      const auto each = [&](auto store) {
-        JAX_OPS_UNROLL_BY_4
-        for (unsigned out = 0; out < quads; ++out) {
+      const int64_t place = tile.split * sums.count + first_out(tile) * all + first + index;
+      const auto store = [&]<typename T>(T) {
+        T* to = static_cast<T*>(sums.data) + place;
+        JAX_OPS_ROLLED
+        for (int left = outs; left > 0; left -= kOctet, from += kOctet * kColumnPitch) {
+          float values[kOctet];
           JAX_OPS_UNROLL
-          for (int i = 0; i < kQuad; ++i, place += all)
-            store(from[(out / 8 * kOctet + 8 * i + out % 8) * plan.column_pitch]);
+          for (int i = 0; i < kOctet; ++i)
+            values[i] = from[(i % kQuad * 8 + i / kQuad) * kColumnPitch];
+          JAX_OPS_UNROLL
+          for (int i = 0; i < kOctet; ++i, to = device::advanced(to, all * sizeof(T)))
+            Pack<T, 1>::of(values + i).store_if((i & -kQuad) < left, to);
         }
       };
-      if (sums.type == Type::kF32) {
-        each([&](float sum) { store_value(static_cast<float*>(sums.data) + place, sum); });
-      } else {
-        each([&](float sum) { store_as(sums.data, sums.type, place, sum); });
-      }
+      sums.type == Type::kF32   ? store(float{})
+      : sums.type == Type::kF16 ? store(f16{})
+                                : store(bf16{});
     }
   }
 
@@ -222,12 +224,12 @@ struct WgradKernel {
     multiply(sums, tile, warp, term);
     sync_consumers(0);
     const float *first = sums[0][0], *second = sums[2 - kTilesAtOnce][kTilesAtOnce - 1];
-    float* to = staged(warp, term) + lane % 4 * 2 * plan.column_pitch;
+    float* to = staged(warp, term) + lane % 4 * 2 * kColumnPitch;
     JAX_OPS_UNROLL
     for (int j = 0; j < N / 4; ++j) {
       const int at = j / 2 * 4 + j % 2;
       const float quad[] = {first[at], first[at + 2], second[at], second[at + 2]};
-      Pack<float, kQuad>::of(quad).store_shared(to + (j / 2 * 8 + j % 2) * plan.column_pitch);
+      Pack<float, kQuad>::of(quad).store_shared(to + (j / 2 * 8 + j % 2) * kColumnPitch);
     }
     sync_consumers(1);
     store_weights(tile);
@@ -236,9 +238,9 @@ struct WgradKernel {
   JAX_OPS_DEVICE void operator()() const {
     const int me = device::thread_index(), warp = device::from_lane(me / kWarp, 0);
     if (me < kWgradMbarriers) {
-      const bool of_consumers = me / kMaxDepth == 1 || me == kWgradMbarriers - 1;
+      const bool of_consumers = me / kWgradDepth == 1 || me == kWgradMbarriers - 1;
       Ring::mbarrier(plan, me).prepare(
-          me < kMaxDepth ? 4 : (of_consumers ? kConsumers : 1) * kWarpgroupThreads);
+          me < kWgradDepth ? 4 : (of_consumers ? kConsumers : 1) * kWarpgroupThreads);
     }
     device::sync_block();
     if (warp >= 4 * kConsumers) {
