@@ -158,3 +158,24 @@ def test_transposed(width, stride, dilation, data_format):
                 dtype=BF16,
                 data_format=data_format,
             )
+
+
+@pytest.mark.parametrize("dtype", [BF16, F32], ids=str)
+@hypothesis.given(data=st.data())
+def test_long_rows_come_in_runs(dtype, data):
+    """A tile may end in the next row, and the last stage have fewer strips than the others."""
+    pick = lambda *values: data.draw(st.sampled_from(values))
+    groups, (stride, width) = pick(1, 2), pick((1, 1), (1, 3), (1, 7), (2, 3), (4, 8), (8, 9))
+    checks.conv1d(
+        pick(1, 3),
+        groups * pick(8, 24, 40),
+        pick(290, 301, 515) * stride,
+        width,
+        outs=groups * pick(90, 128),
+        groups=groups,
+        dtype=dtype,
+        stride=stride,
+        dilation=pick(1, 4) if stride == 1 else 1,
+        padding=(pick(-2, 0, 1, 300), pick(-1, 0, 3)),
+        plan=f"sm90_specialized runs, multistage, general@{data.draw(SEEDS)}",
+    )

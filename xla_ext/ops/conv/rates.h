@@ -27,7 +27,7 @@ struct Rates {
   struct Producer {
     struct {
       double task, strip, shared;
-    } vectors, words, halves, channels_first;
+    } vectors, words, halves, channels_first, runs;
     double traffic, narrow_traffic, gap, instruction, wait, first_instruction, first_wait;
   };
   struct Consumer {
@@ -37,6 +37,7 @@ struct Rates {
                     .words{.task = 15.1, .strip = 6.24, .shared = 27},
                     .halves{.task = 38, .strip = 7.19, .shared = 7.19},
                     .channels_first{.task = 35, .strip = 2.15, .shared = 16.2},
+                    .runs{.task = 24, .strip = 1.2, .shared = 16.2},
                     .traffic = 0.665, .narrow_traffic = 1.1, .gap = 0.867, .instruction = 18.3, .wait = 373,
                     .first_instruction = 10.1, .first_wait = 168};
   Consumer consumer{.issue = 113, .tile_issue = 11.6, .producer_issue = 13.6, .shared = 0.916,

@@ -115,7 +115,11 @@ struct FpropKernel {
           if (leads && terms > 0 && (!plan.resident || index == share.item))
             fetch_weights(ring, item, stage, stage - share.first, terms);
         };
-        if (terms > 0) producer.fill(plan.x, span_of(item, tile), x_of(ring), claim);
+        if (terms > 0) {
+          const Span span = span_of(item, tile);
+          kOwn.takes_runs() && plan.x.in_runs ? producer.fill_runs(plan.x, span, x_of(ring), claim)
+                                              : producer.fill(plan.x, span, x_of(ring), claim);
+        }
         claim(), ring.leave_full();
       }
     }

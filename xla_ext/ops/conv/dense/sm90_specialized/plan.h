@@ -13,6 +13,7 @@ struct TileShape {
   constexpr int sums() const { return columns * tiles / 2; }  // of a thread
   // Its consumers take registers from as many producers.
   constexpr bool is_wide() const { return sums() > 64; }
+  constexpr bool takes_runs() const { return columns >= 96; }
   // Warpgroups of both kinds on a multiprocessor.
   constexpr int resident() const { return sums() <= 32 ? 6 : 4; }
 };
@@ -29,6 +30,8 @@ inline int clustered(Gpu gpu, int cluster) {
 
 // A producer has this many elements on their way through its registers.
 inline constexpr int kGathered = 32;
+// A *run* is so many times 32 adjacent slots of a strip: a power of two, and one more for the halo.
+JAX_OPS_INLINE constexpr int run_blocks(int element_bytes) { return 2 * element_bytes + 1; }
 
 // How a stage holds x, whichever its order in memory. A *slot* is a position, and a *strip*
 // is one vector of channels for each slot. Slots are sorted by their phase in the stride, and a
@@ -45,6 +48,7 @@ struct SlotPlan {
   int rounds, phase_bytes, line_bytes, strip_bytes, bytes;
   int piece_bytes;  // of an asynchronous copy, or 0 if the elements pass through registers
   bool channels_last;
+  bool in_runs;  // a task is a run instead, which in long rows takes half the instructions
 
   JAX_OPS_INLINE int line_of(int window) const { return window + count.quotient(window) * halo; }
 
@@ -85,7 +89,7 @@ struct StorePlan {
   int batch_stride, channel_stride, position_stride, length, out_stride, out_offset;
   int bytes, lane_bits, pitch, adjacent;
   bool channels_last;
-  bool has_even_lines;  // each window has one result for each out, at its own position
+  bool has_even_lines;  // a lane's lie equally far apart in y, and all land or none
   Epilogue epilogue;
   // A chunk of the residual is staged where the sums will be, and one of the factors further on.
   Sources sources;

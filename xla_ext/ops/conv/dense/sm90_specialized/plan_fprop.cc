@@ -91,6 +91,15 @@ bool suits_columns(int tile, int64_t columns) {
                     : padded <= 1.45 * round_up(columns, 16);
 }
 
+// A run has whole strips and no gaps, its blocks begin at the same phase, and it is not too empty.
+bool suits_runs(const Plan& plan, const Fprop& p) {
+  return kTileShapes[plan.shape].takes_runs() && !plan.x.channels_last &&
+         p.channels * p.element_bytes % kVectorBytes == 0 && plan.x.phases.divisor() == p.stride &&
+         kWarp % p.stride == 0 &&
+         (least<int64_t>(plan.rows(), p.count) + plan.x.halo) * p.stride >=
+             (run_blocks(p.element_bytes) - 1) * kWarp;
+}
+
 enum class Weights { kStreamed, kResident, kGathered };
 
 void plan_stores(Plan& plan, const Fprop& p) {
@@ -106,8 +115,8 @@ void plan_stores(Plan& plan, const Fprop& p) {
          int(p.out_stride),
          int(p.out_offset)};
   const bool last = out.channels_last = p.y.channels_last();
-  out.has_even_lines = p.out_stride == 1 && p.out_offset == 0 && p.count == p.y.length;
-  const int64_t adjacent = last ? p.outs : out.has_even_lines ? p.count : 1;
+  const bool fills_rows = p.out_stride == 1 && p.out_offset == 0 && p.count == p.y.length;
+  const int64_t adjacent = last ? p.outs : fills_rows ? p.count : 1;
   out.bytes = piece_bytes(adjacent, p.element_bytes),
   out.pitch = staged_pitch(p.element_bytes, last);
   const int columns = least(shape.columns, kChunkColumns), windows = 16 * shape.tiles;
@@ -115,6 +124,10 @@ void plan_stores(Plan& plan, const Fprop& p) {
   // With channels first, the phases of a window are adjacent in y but on different staged lines.
   out.lane_bits = least(ceil_log2(ceil_div(elements * p.element_bytes, out.bytes)),
                         last ? 5 : most(5 - ceil_log2(p.phases - p.short_phases), 0));
+  const int step = kWarp >> out.lane_bits;
+  out.has_even_lines = last ? fills_rows
+                            : step % (p.phases - p.short_phases) == 0 &&
+                                  step % most<int64_t>(p.short_phases, 1) == 0;
   out.adjacent = last && out.bytes == kVectorBytes && !p.sources.factors
                      ? adjacent_outs(p.element_bytes, shape.columns)
                      : 0;
@@ -225,8 +238,10 @@ void FpropFamily::candidates(const Problem& problem, Emit<Plan> emit) {
               continue;
             for (const Weights weights :
                  {Weights::kStreamed, Weights::kResident, Weights::kGathered}) {
-              if (plan_memory(plan, p, crew, weights, problem.workspace_bytes, problem.gpu))
-                emit(plan);
+              if (!plan_memory(plan, p, crew, weights, problem.workspace_bytes, problem.gpu))
+                continue;
+              emit(plan);
+              if (suits_runs(plan, p)) plan.x.in_runs = true, emit(plan), plan.x.in_runs = false;
             }
           }
         }
@@ -236,7 +251,7 @@ void FpropFamily::candidates(const Problem& problem, Emit<Plan> emit) {
 }
 
 Traits FpropFamily::traits(const Plan& plan) {
-  return {"",
+  return {plan.x.in_runs ? "runs" : "",
           {{{"tile", plan.shape},
             {"consumers", plan.consumers},
             {"threads", plan.grid.threads},

@@ -86,6 +86,55 @@ class Producer {
     task_ -= tasks;
   }
 
+  // The same for channels first, row by row of the batch. A lane's loads then differ by constants.
+  template <typename Claim>
+  JAX_OPS_DEVICE void fill_runs(const SlotPlan& plan, const Span& span, char* stage, Claim claim) {
+    constexpr int kBlocks = run_blocks(kBytes);
+    auto [row, window] = plan.row_lines.divide(span.first_line);
+    JAX_OPS_ROLLED
+    for (int first = 0, slots; first < span.slots; first += slots, ++row, window = 0) {
+      // Of the row's slots, those from `low` to `high` are no padding.
+      slots = least((plan.row_lines.divisor() - window) * plan.stride, span.slots - first);
+      const int position = window * plan.stride + span.position, low = most(-position, 0),
+                high = most(least(plan.length - position, slots), low);
+      const int tasks =
+          (slots + kBlocks * kWarp - 1) / unsigned(kBlocks * kWarp) * plan.strips.divisor();
+      JAX_OPS_ROLLED
+      for (; task_ < tasks; task_ += ring_.producer_warps()) {
+        const auto [run, strip] = plan.strips.divide(task_);
+        const int slot = run * kBlocks * kWarp + ring_.lane, channel = strip * kVector;
+        const unsigned count = channel < span.channels ? high - low : 0;
+        const char* from = address(span, row * plan.batch_stride + channel * plan.channel_stride) +
+                           int64_t{position + slot} * kBytes;
+        uint32_t elements[kBlocks][kVector] = {};
+        JAX_OPS_UNROLL
+        for (int i = 0; i < kBlocks; ++i) {
+          JAX_OPS_UNROLL
+          for (int e = 0; e < kVector; ++e) {
+            device::read_if<kBytes>(unsigned(slot - low + i * kWarp) < count,
+                                    from + (int64_t{plan.channel_stride} * e + i * kWarp) * kBytes,
+                                    elements[i] + e);
+          }
+        }
+        // As in `turn`, each lane sends a line of the next stage to L2.
+        const int ahead = plan.strips.divisor() * kVector + ring_.lane % kVector,
+                  along = ring_.lane / kVector * kWarp;
+        if (plan.stride > 1 && unsigned(slot - low + along) < count &&
+            channel + ahead < span.channels)
+          device::prefetch(from + int64_t{ahead * plan.channel_stride + along} * kBytes);
+        const auto [line, phase] = plan.phases.divide(first + slot);
+        char* to =
+            stage + strip * plan.strip_bytes + phase * plan.phase_bytes + line * kVectorBytes;
+        claim();
+        JAX_OPS_UNROLL
+        for (int i = 0; i < kBlocks; ++i, to += plan.phases.quotient(kWarp) * kVectorBytes) {
+          if (i * kWarp < slots - slot) write_elements<kBytes>(to, elements[i]);
+        }
+      }
+      task_ -= tasks;
+    }
+  }
+
  private:
   // A vector of the stage, and how many of its elements exist.
   struct Vector {

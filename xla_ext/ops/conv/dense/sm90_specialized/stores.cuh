@@ -234,32 +234,41 @@ class WarpStores {
     if (out_.sources.residual) read(0, values.residual.words);
   }
 
-  // Stages `count` columns of the sources as the sums will be.
-  JAX_OPS_DEVICE void fetch_sources(int instance, int first, int count) const {
+  // Starts to stage `count` columns of a source as the sums will be.
+  template <int kPiece>
+  JAX_OPS_DEVICE void fetch_source(const T* source, char* to, int first, int count) const {
     const bool last = out_.channels_last;
     const Place *along = last ? columns() + first : windows(),
                 *across = last ? windows() : columns() + first;
-    const int lanes = 1 << out_.lane_bits, each = out_.bytes / kBytes;
-    const auto copy = [&](const void* array, int64_t offset, char* to) {
-      const T* from = static_cast<const T*>(array) + offset;
-      if (array)
-        out_.bytes == 4 ? device::cp_async<4>(to, from, true)
-                        : device::cp_async<kVectorBytes>(to, from, true);
-    };
+    const int lanes = 1 << out_.lane_bits, each = kPiece / kBytes;
     JAX_OPS_ROLLED
     for (int element = (lane_ & (lanes - 1)) * each; element < (last ? count : kWindows);
          element += lanes * each) {
       const Place mine = along[element];
       JAX_OPS_ROLLED
-      for (int line = lane_ >> out_.lane_bits; line < (last ? kWindows : count);
-           line += kWarp >> out_.lane_bits) {
-        if (!lands(mine, across[line])) continue;
-        const int64_t offset =
-            instance * out_.instance_stride + (unsigned(mine.offset) + across[line].offset);
-        char* to = staged() + line * out_.pitch + element * kBytes;
-        copy(out_.sources.residual, offset, to),
-            copy(out_.sources.factors, offset, to + out_.factors_offset);
+      for (int line = lane_ >> out_.lane_bits, lines = last ? kWindows : count; line < lines;) {
+        Place places[4];
+        JAX_OPS_UNROLL
+        for (int i = 0; i < 4; ++i)
+          places[i] = across[least(line + i * (kWarp >> out_.lane_bits), lines - 1)];
+        JAX_OPS_UNROLL
+        for (int i = 0; i < 4; ++i, line += kWarp >> out_.lane_bits) {
+          device::cp_async_if<kPiece>(line < lines && lands(mine, places[i]),
+                                      to + line * out_.pitch + element * kBytes,
+                                      source + (unsigned(mine.offset) + places[i].offset), true);
+        }
       }
+    }
+  }
+
+  JAX_OPS_DEVICE void fetch_sources(int instance, int first, int count) const {
+    JAX_OPS_ROLLED
+    for (int i = !out_.sources.residual; i <= bool(out_.sources.factors); ++i) {
+      const T* source = static_cast<const T*>(i ? out_.sources.factors : out_.sources.residual) +
+                        instance * out_.instance_stride;
+      char* to = staged() + i * out_.factors_offset;
+      out_.bytes == 4 ? fetch_source<4>(source, to, first, count)
+                      : fetch_source<kVectorBytes>(source, to, first, count);
     }
     device::cp_async_commit(), device::cp_async_wait(0), device::sync_warp();
   }
@@ -304,17 +313,20 @@ class WarpStores {
   JAX_OPS_DEVICE void store_lines(char* to, int64_t stride, const char* from, int lines,
                                   int step) const {
     constexpr int kBatch = kPiece == kVectorBytes ? 4 : 8;
-    JAX_OPS_ROLLED
-    for (; lines > 0; lines -= kBatch * step) {
+    const auto batch = [&](auto exists) {
       uint32_t words[kBatch][(kPiece + 3) / 4] = {};
       JAX_OPS_UNROLL
       for (int i = 0; i < kBatch; ++i, from += step * out_.pitch) {
-        if (i * step < lines) device::read_shared<kPiece>(from, words[i]);
+        if (exists(i)) device::read_shared<kPiece>(from, words[i]);
       }
       JAX_OPS_UNROLL
-      for (int i = 0; i < kBatch; ++i, to += stride)
-        device::write_if<kPiece>(i * step < lines, to, words[i]);
-    }
+      for (int i = 0; i < kBatch; ++i, to += stride) {
+        if (exists(i)) device::write<kPiece>(to, words[i]);
+      }
+    };
+    JAX_OPS_ROLLED
+    for (; lines > (kBatch - 1) * step; lines -= kBatch * step) batch([](int) { return true; });
+    if (lines > 0) batch([&](int i) { return i * step < lines; });
   }
 
   template <int kPiece>
@@ -330,20 +342,19 @@ class WarpStores {
     // Eight lanes that read two lines of vectors take lines four apart, which are in other banks.
     const int first_line =
         kPiece == kVectorBytes && lanes == 4 ? lane / 8 + (lane & 4) : lane >> out_.lane_bits;
-    if (out_.has_even_lines) {
-      const int element = (lane & (lanes - 1)) * (kPiece / kBytes);
-      const Place mine = along[least(element, elements - 1)];
-      const int left = element < elements && mine.position >= 0 ? lines - first_line : 0;
-      const int stride = last ? out_.position_stride : out_.channel_stride;
-      const char* from = staged() + first_line * out_.pitch + element * kBytes;
-      y += uint64_t{unsigned(mine.offset) + across[0].offset + first_line * unsigned(stride)} *
-           kBytes;
-      return store_lines<kPiece>(y, int64_t{stride} * step * kBytes, from, left, step);
-    }
+    if (first_line >= lines) return;
     JAX_OPS_ROLLED
     for (int element = (lane & (lanes - 1)) * (kPiece / kBytes); element < elements;
          element += lanes * (kPiece / kBytes)) {
       const Place mine = along[element];
+      if (out_.has_even_lines) {
+        const Place own = across[first_line], next = across[least(first_line + step, lines - 1)];
+        store_lines<kPiece>(y + uint64_t{unsigned(mine.offset) + own.offset} * kBytes,
+                            int64_t{next.offset - own.offset} * kBytes,
+                            staged() + first_line * out_.pitch + element * kBytes,
+                            lands(mine, own) ? lines - first_line : 0, step);
+        continue;
+      }
       JAX_OPS_ROLLED
       for (int line = first_line; line < lines; line += kBatch * step) {
         uint32_t words[kBatch][(kPiece + 3) / 4];
