@@ -7,12 +7,11 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
-import numpy as np
 
 from jax_ops._conv import plain
 from jax_ops._conv.choice import Layer, Pass, reason_for_xla, shares_backward, usual
 from jax_ops._conv.geometry import Activation, Geometry
-from jax_ops._conv.neighbours import beside, pass_microseconds
+from jax_ops._conv.neighbours import beside
 from jax_ops._conv.precision import Precision
 from jax_ops._core import plans
 from jax_ops._core.call import Call
@@ -26,7 +25,6 @@ from jax_ops._core.kernel import (
     Signature,
     Struct,
     accumulator,
-    are_positive,
     struct_of,
 )
 from jax_ops._core.lowering import bounded
@@ -195,7 +193,7 @@ class Dense(_Dense):
             (dx,) = run(InputGradient(*self.shared, length, activated=activated), dy, weight, None)
         if wanted[1]:
             for_weight = WeightGradient(*self.shared, wanted[1], wanted[2], activated=activated)
-            dweight, dbias = run(for_weight.without_costly_bias(x, dy), x, dy)
+            dweight, dbias = run(for_weight, x, dy)
         if wanted[2] and dbias is None:
             dbias = bias_gradient(run, dy, self.geometry, wanted[2])
         return [dx, dweight, dbias]
@@ -285,15 +283,6 @@ class WeightGradient(_Dense):
 
     def which(self, instances: int, x: Struct, dy: Struct) -> tuple[Layer, Pass]:
         return self.layer(instances, x, self.weight), Pass.WGRAD
-
-    def without_costly_bias(self, x: jax.Array, dy: jax.Array) -> "WeightGradient":
-        """TMA rounds a float32 dy unless it must be summed, which can be worth a pass apart."""
-        if not self.bias or dy.dtype != np.float32 or not are_positive(*x.shape, *dy.shape):
-            return self
-        alone = dataclasses.replace(self, bias=None)
-        gain = plans.microseconds(self, x, dy) - plans.microseconds(alone, x, dy)
-        # Such a pass only reads, but it is two launches.
-        return alone if gain > 3 + pass_microseconds(dy) / 2 else self
 
     def plain(self, x: jax.Array, dy: jax.Array) -> Arrays:
         def correlate(x: jax.Array, dy: jax.Array) -> jax.Array:

@@ -60,8 +60,6 @@ def multistage():
             )
     yield dense("multistage", 3, 16, 136, 3, outs=40, bias=False)  # TMA rounds dy
     for tile in (3, 4, 5):
-        plan = f"multistage staged tile={tile}, multistage"  # only a Hopper has the first
-        yield dense(plan, 21, 56, 5, 3, outs=37 + 20 * tile, data_format="NLC")
         yield unit(f"multistage tile={tile}", 1, 72, 140, 3, data_format=FORMATS[tile % 2])
     for dtype, data_format in itertools.product(NARROW, FORMATS):
         mixed = functools.partial(
@@ -88,6 +86,14 @@ def sm90_specialized():
             plan = f"sm90_specialized tile={tile}, sm90_specialized, multistage wgrad@{tile + seed}"
             options = dict(outs=columns - tile % 2, dtype=dtype, data_format=data_format)
             yield dense(plan, 3, 40 + tile % 3, 50, 3, **options)
+    for tile, dtype in itertools.product((6, 7, 8), (BF16, F32)):
+        plan = f"sm90_specialized runs tile={tile}, multistage"
+        yield dense(plan, 2, 16, 301, 3, outs=90, dtype=dtype, stride=1 + tile % 2, padding=(1, 1))
+    shapes = [(64, 3), (96, 3), (128, 2), (128, 3)]
+    for (columns, consumers), data_format in itertools.product(shapes, FORMATS):
+        plan = f"sm90_specialized wgrad columns={columns} consumers={consumers}, multistage fprop"
+        window = dict(stride=consumers - 1, dilation=1 + columns // 96 * 20, padding=(2, 1))
+        yield dense(plan, 2, 72, 141, 5, outs=columns + 4, data_format=data_format, **window)
 
 
 def sm90_resident_16bit():

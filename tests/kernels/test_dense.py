@@ -326,21 +326,3 @@ def test_only_the_wanted_gradients_are_made(argnums, calls):
         )
         == calls
     )
-
-
-@pytest.mark.emulates("H100", "H100 reversed")
-@pytest.mark.parametrize("shrunk", [False, True])
-@pytest.mark.parametrize("choice", ["tile=3 threads=256", "tile=4 threads=384", "tile=5 rows=256"])
-def test_dy_goes_through_registers_while_stages_are_multiplied(choice, shrunk, monkeypatch):
-    for name in ("fprop_workspace", "wgrad_workspace"):  # one block then takes every stage
-        monkeypatch.setattr(native, name, lambda *_: 0)
-    plan = f"multistage staged wgrad {choice}, multistage fprop"
-    options = dict(outs=2 * 70, groups=2, padding=(1, 1), data_format="NLC", plan=plan)
-    checks.conv1d(3, 2 * 56, 203, 3, shrunk=shrunk, **options)
-
-
-@pytest.mark.parametrize(("dtype", "apart"), [(F32, ["reduce"]), (BF16, [])], ids=str)
-def test_a_bias_is_summed_apart_where_tma_then_rounds_dy(dtype, apart):
-    loss = lambda *xs: jax_ops.conv1d(*xs, padding=3, implementation="cuda").sum()
-    arrays = [np.zeros(shape, dtype) for shape in [(16, 384, 2112), (384, 384, 7), (384,)]]
-    assert custom_calls(jax.grad(loss, (1, 2)), *arrays) == ["dense_weight_gradient", *apart]

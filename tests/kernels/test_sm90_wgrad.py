@@ -24,6 +24,7 @@ def wish(seed):
 def test_any_shape(data_format, data):
     pick = lambda *values: data.draw(st.sampled_from(values))
     groups, width, dilation = pick(1, 1, 2), pick(1, 2, 3, 4, 7, 13), pick(1, 1, 2, 3, 9)
+    dilation *= pick(1, 1, 30) if data_format == "NLC" else 1  # the taps then lie apart
     checks.conv1d(
         pick(1, 2, 5),
         groups * pick(24, 32, 36, 64, 100, 132),

@@ -16,7 +16,7 @@ struct Rates {
          slow_store = 5.51, vector_line = 0.00196, scalar_line = 0.904, source = 51.9;
   double weight_copy = 351, weight_piece = 20.6, packing = 7640, packed_kib = 4.5, split_k = 1630,
          split_sum = 7.53;
-  double wgrad = 5800, wgrad_stage = 433, dy_kib = 0.00359, rounded_kib = 15.9, staged_kib = 45.1,
+  double wgrad = 5800, wgrad_stage = 433, dy_kib = 0.00359, rounded_kib = 15.9,
          first_kib = 64.5, drain = 2.04, drain_chunk = 5000, wgrad_store = 8.36, finish = 1820,
          finish_sum = 0.00312;
 };

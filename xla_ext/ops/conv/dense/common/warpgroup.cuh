@@ -26,10 +26,6 @@ JAX_OPS_DEVICE void read_elements(const char* origin, const int (&offsets)[2], i
   }
 }
 
-struct Nothing {
-  JAX_OPS_DEVICE void operator()() const {}
-};
-
 template <typename T, int N, int kTiles>
 struct Member {
   static constexpr int kPerWord = 4 / sizeof(T), kStep = kStepBytes / sizeof(T);
@@ -81,16 +77,14 @@ struct Member {
   }
 
   // Calls read(step, rows) for each of `steps` in order, and multiplies a few at a time.
-  // Those from `whole` on, and perhaps some before, also go through trim(step, rows). Before each
-  // few, it calls between().
-  template <bool kTransposed, typename Read, typename Trim, typename Between = Nothing>
+  // Those from `whole` on, and perhaps some before, also go through trim(step, rows).
+  template <bool kTransposed, typename Read, typename Trim>
   JAX_OPS_DEVICE void multiply(Range steps, const char* columns, int lines, Read read, Trim trim,
-                               int whole, Between between = {}) {
+                               int whole) {
     int step = steps.first;
     const auto run = [&]<int kSteps>(std::integral_constant<int, kSteps>, int end) {
       JAX_OPS_ROLLED
       for (; step + kSteps <= end; step += kSteps) {
-        if constexpr (kSteps > 1) between();
         Rows rows[kSteps];
         JAX_OPS_UNROLL
         for (int i = 0; i < kSteps; ++i) read(step + i, rows[i]);

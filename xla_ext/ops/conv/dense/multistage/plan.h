@@ -46,7 +46,6 @@ struct FpropPlan : BlockPlan {
 struct WgradPlan : BlockPlan {
   CopyPlan dy;
   BoxPlan dy_boxes;
-  bool stages_in_registers;  // dy takes that way, and neither of those
   int items, splits;
   int bias_bits;  // two to this many tiles of rows share out the sums of dy
   SmallDivider instances, channels, taps;

@@ -6,9 +6,6 @@ namespace {
 
 constexpr int64_t kDepth = 2;
 constexpr int64_t kMostWindows = 512;
-// Through registers a block's first stage comes slowly, which only several later ones repay, and
-// only the products of many rows hide each load.
-constexpr int64_t kLeastStages = 3, kLeastStagedRows = 160;
 
 struct Choice {
   int shape, warpgroups, slice_bits, blocks;  // of a multiprocessor
@@ -85,9 +82,6 @@ std::optional<WgradPlan> plan_choice(const Wgrad& c, Choice choice, int64_t max_
          shape.columns % (32 << plan.bias_bits) == 0)
     ++plan.bias_bits;
   plan_dy(plan, c);
-  plan.stages_in_registers = gpu.is_hopper && c.type == Type::kF32 && c.dy.channels_last() &&
-                             shape.is_wide() && channels * taps >= kLeastStagedRows &&
-                             ceil_div(items, splits) >= kLeastStages;
   return plan;
 }
 
@@ -115,7 +109,7 @@ void WgradFamily::candidates(const Problem& problem, Emit<Plan> emit) {
 }
 
 Traits WgradFamily::traits(const Plan& plan) {
-  return {plan.stages_in_registers ? "staged" : "",
+  return {"",
           {{{"tile", plan.shape},
             {"rows", plan.rows},
             {"threads", plan.grid.threads},

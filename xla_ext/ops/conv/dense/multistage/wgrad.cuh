@@ -1,8 +1,8 @@
 #pragma once
 
+#include "ops/conv/dense/common/rounding.cuh"
 #include "ops/conv/dense/common/warpgroup.cuh"
 #include "ops/conv/dense/multistage/plan.h"
-#include "ops/conv/dense/multistage/staging.cuh"
 #include "ops/reduce/team.cuh"
 
 namespace jax_ops::dense::multistage {
@@ -51,15 +51,6 @@ struct WgradKernel {
 
   JAX_OPS_DEVICE bool transposed() const { return kIsHalf<T> && c.dy.channels_last(); }
 
-  JAX_OPS_DEVICE bool stages_in_registers() const {
-    return !kIsHalf<T> && device::kBuildsHopper && kShapes[kShape].is_wide() &&
-           plan.stages_in_registers;
-  }
-
-  JAX_OPS_DEVICE int windows_of(const Tile& at) const {
-    return least<int64_t>(c.count - at.window, plan.input.windows);
-  }
-
   JAX_OPS_DEVICE int dy_lines() const { return transposed() ? plan.input.windows : N; }
 
   static JAX_OPS_DEVICE Corner of_dy(const Tile& at) {
@@ -74,7 +65,7 @@ struct WgradKernel {
 
   JAX_OPS_DEVICE void fill_pieces(const Tile& at, char* stage) const {
     const bool turns = !kIsHalf<T> && c.dy.channels_last();
-    if (!plan.dy_boxes.count && !stages_in_registers()) {
+    if (!plan.dy_boxes.count) {
       copy_rectangle<T, Me::kSpareVectors>(
           plan.dy, c.dy, c.outs, of_dy(at), at.window, [&](uint32_t line, uint32_t byte) {
             return stage + device::panel_offset(dy_lines(), turns ? byte / 4 : line,
@@ -102,9 +93,9 @@ struct WgradKernel {
     return window * input.window_bytes + skew * input.position_bytes + own;
   }
 
-  template <typename Between>
-  JAX_OPS_DEVICE void multiply(Me& me, const Tile& at, const char* stage, Between between) const {
-    const int windows = windows_of(at), pitch = plan.input.window_bytes;
+  JAX_OPS_DEVICE void multiply(Me& me, const Tile& at, const char* stage) const {
+    const int windows = least<int64_t>(c.count - at.window, plan.input.windows),
+              pitch = plan.input.window_bytes;
     const char* x = readable_input<T>(plan, stage);
     const bool busy = (me.first_row & -kTileRows) < plan.input.channels * plan.input.taps;
     const Range steps = me.share(busy ? (windows + Me::kStep - 1) / Me::kStep : 0);
@@ -118,7 +109,7 @@ struct WgradKernel {
               read_tile(me.offsets[tile], x + step * Me::kStep * pitch, rows[tile]);
           },
           [&](int step, Rows& rows) { me.keep_first(windows - step * Me::kStep, rows); },
-          windows / Me::kStep, between);
+          windows / Me::kStep);
     };
     const auto in_either_order = [&](auto read_tile) {
       if constexpr (kIsHalf<T>) {
@@ -258,24 +249,16 @@ struct WgradKernel {
     float bias[2] = {};
     const int count = (plan.items - 1 - tile.split) / unsigned(plan.splits) + 1;
     Pipeline pipeline(plan, count);
-    RegisterStaging<N> staging(c);
     JAX_OPS_ROLLED
     for (int i = 0; i < count; ++i) {
       char* stage = pipeline.next(
           [&](int ahead, char* to, device::Mbarrier& mbarrier) {
             fill_boxes(locate(tile, ahead), to, mbarrier);
           },
-          [&](int ahead, char* to) {
-            const Tile at = locate(tile, ahead);
-            fill_pieces(at, to);
-            if (!stages_in_registers()) return;
-            staging.start(of_dy(at), at.window, windows_of(at), to);
-            if (ahead == 0) staging.finish(bias[0]);
-          });
-      if (!kIsHalf<T> && !plan.dy_boxes.rounded && !stages_in_registers())
+          [&](int ahead, char* to) { fill_pieces(locate(tile, ahead), to); });
+      if (!kIsHalf<T> && !plan.dy_boxes.rounded)
         bias[0] += round_columns<N>(stage, plan.input.windows / kVector);
-      multiply(me, locate(tile, i), stage, [&] { staging.advance(bias[0]); });
-      staging.finish(bias[0]);
+      multiply(me, locate(tile, i), stage);
       if (kIsHalf<T> && sums_dy)
         transposed() ? sum_squares(stage, tile.first_bias, bias)
                      : sum_lines(stage, tile.first_bias, bias[0]);

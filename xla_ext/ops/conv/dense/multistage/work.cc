@@ -109,11 +109,8 @@ Work WgradFamily::work(const Problem& problem, const Plan& plan, const Rates& k)
   const bool is_half = c.element_bytes == 2;
   const int warpgroups = warpgroups_of(plan), rows = input.channels * input.taps;
   const double kib = plan.columns_bytes / 1024.0;
-  const Load dy =
-      plan.stages_in_registers
-          ? Load{k.staged_kib * kib}
-          : copying(k, plan, plan.dy, 1, plan.dy_boxes.count * plan.dy.lines, false) +
-                Load{(is_half || plan.dy_boxes.rounded ? k.dy_kib : k.rounded_kib) * kib};
+  const Load dy = copying(k, plan, plan.dy, 1, plan.dy_boxes.count * plan.dy.lines, false) +
+                  Load{(is_half || plan.dy_boxes.rounded ? k.dy_kib : k.rounded_kib) * kib};
   const Load stage = stage_of(k, plan, 1.0 * input.windows * c.element_bytes / kStepBytes, rows,
                               is_half && (input.channels_last || input.transposed), false) +
                      dy + Load{k.wgrad_stage * warpgroups};

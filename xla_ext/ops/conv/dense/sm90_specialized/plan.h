@@ -163,6 +163,7 @@ struct WgradPlan {
   int shape, consumers, units, windows, items, splits;
   int stage_bytes, strips_offset, strips_bytes, mbarriers_offset;
   bool taps_within_quads;  // as the lanes of a unit have them; otherwise a unit has one tap
+  bool taps_apart;         // with channels last, each unit has a panel of its own
   int conflicts;           // how many turns the banks need for a read of x
   QuadPlan x, dy;
   SmallDivider taps, row_tiles, column_tiles, window_tiles, groups, instances;

@@ -12,7 +12,7 @@ constexpr int kBytes = sizeof(float), kBanks = 32;
 constexpr int kMostPositions = device::Boxes::kMaxLines;
 // With fewer, most of an octet or of the columns would be empty.
 constexpr int64_t kFewestChannels = 24, kFewestOuts = 32;
-constexpr int kMostWaves = 3;
+constexpr int kMostWaves = 3, kUsualWindows = 32;
 
 bool suits(const Wgrad& c) {
   return c.type == Type::kF32 && suits_tensor_cores(c) && suits_boxes(c) && c.count > 0 &&
@@ -64,7 +64,8 @@ bool plan_stages(WgradPlan& plan, const Wgrad& c, int octets, int windows, Gpu g
   const int columns = kWgradShapes[plan.shape].columns;
   // With channels first, a line begins at the vector that holds its first position.
   const int64_t skew = last ? 0 : kQuad - 1,
-                positions = (windows - 1) * c.stride + (c.taps - 1) * c.dilation + 1 + skew;
+                positions = (windows - 1) * c.stride +
+                            !plan.taps_apart * (c.taps - 1) * c.dilation + 1 + skew;
   if (positions > kMostPositions || 8 * octets > device::Boxes::kMaxLines) return false;
   plan.windows = windows;
   plan.x = {.pitch = device::kPanelLineBytes,
@@ -100,7 +101,11 @@ int count_octets(const WgradPlan& plan) {
 
 void list_plans(WgradPlan plan, const Problem& problem, Emit<WgradPlan> emit) {
   const Wgrad& c = problem.wgrad;
-  const int octets = count_octets(plan);
+  const int units = least(plan.units, 4 * plan.consumers);
+  const int64_t reach = (c.taps - 1) * c.dilation, usual = kUsualWindows * c.stride;
+  plan.taps_apart = c.x.channels_last() && (reach + usual > kMostPositions ||
+                                            count_octets(plan) * (reach + usual) > units * usual);
+  const int octets = plan.taps_apart ? units : count_octets(plan);
   const auto fits = [&](int64_t steps) {
     return plan_stages(plan, c, octets, steps * kStepWindows, problem.gpu);
   };

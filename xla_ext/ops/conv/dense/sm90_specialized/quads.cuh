@@ -7,20 +7,19 @@
 
 namespace jax_ops::dense::sm90_specialized {
 
-// Where a stage's quads begin in their tensor map.
+// Where a box begins. With channels first, that is one of the four that begin at its octet.
 struct QuadCorner {
-  int octet, window, group, row;
+  int octet, position, group, row;
 };
 
 template <bool kLast>
 JAX_OPS_DEVICE void fetch_box(device::Mbarrier& mbarrier, const device::TensorMap& map,
                               const QuadPlan& plan, QuadCorner at, int box, bool rounded,
                               char* stage) {
-  const int position = at.window * plan.stride - plan.pad;
-  const int vector = kLast ? 8 * (at.octet + box) : (box * plan.length + position) >> 2;
+  const int vector = kLast ? 8 * at.octet : (box * plan.length + at.position) >> 2;
   mbarrier.add_bytes(plan.box_bytes);
   mbarrier.tma_load(stage + plan.offset + box * plan.box_pitch, map, vector * (1 + rounded),
-                    kLast ? position : 8 * at.octet, at.group, at.row);
+                    kLast ? at.position : 8 * at.octet, at.group, at.row);
 }
 
 // Lanes 4 * g to 4 * g + 3 have one quad at one tap, and lane 4 * g + q has the windows q and q + 4
@@ -35,13 +34,13 @@ class QuadReader {
     return kLast && plan.stride % 2 ? g / 2 + g % 2 * 4 : g;
   }
 
-  // The tap lies `distance` positions into each of a row's `windows`.
-  JAX_OPS_DEVICE QuadReader(const QuadPlan& plan, int quad, int distance, int windows)
+  // The tap lies `distance` positions into each of a row's `windows`, and `within` into its box.
+  JAX_OPS_DEVICE QuadReader(const QuadPlan& plan, int quad, int distance, int within, int windows)
       : plan_(plan) {
     const int q = device::thread_index() % 4;
     JAX_OPS_UNROLL
     for (int half = 0; half < 1 + kLast; ++half) {
-      const int position = distance + (q + 4 * half) * plan.stride;
+      const int position = within + (q + 4 * half) * plan.stride;
       offsets_[half] = device::keep(
           plan.offset + (kLast ? quad / 8 * plan.box_pitch +
                                      device::panel_offset(0, position, quad % 8 * kVectorBytes)

@@ -65,6 +65,8 @@ struct WgradKernel {
     return {row, window, (least(plan.dy.length - window, plan.windows) + kStepWindows - 1) >> 3};
   }
 
+  JAX_OPS_DEVICE bool taps_apart() const { return kLast && plan.taps_apart; }
+
   JAX_OPS_DEVICE char* stage_of(const Ring& ring) const {
     return shared_at(ring.stage * plan.stage_bytes);
   }
@@ -89,19 +91,25 @@ struct WgradKernel {
   // The producer's warps share out the boxes.
   JAX_OPS_DEVICE void fetch(const Ring& ring, const Tile& tile, int turn, int warp) const {
     const Item item = locate(tile, turn);
-    const auto corner = [&](const Signal& signal, int octet) -> QuadCorner {
-      return {octet, item.window, tile.group,
+    const auto corner = [&](const Signal& signal, int octet, int position) -> QuadCorner {
+      return {octet, position, tile.group,
               (signal.instance_stride ? tile.instance : 0) * int(c.batch) + item.row};
     };
     device::fence_proxy_async();
     if (!kLast || warp < N / kOctet) {
-      fetch_box<kLast>(ring.full(), dy_map, plan.dy, corner(c.dy, tile.out / unsigned(kOctet)),
-                       warp, false, stage_of(ring));
+      const auto at = corner(c.dy, tile.out / unsigned(kOctet) + kLast * warp, item.window);
+      fetch_box<kLast>(ring.full(), dy_map, plan.dy, at, warp, false, stage_of(ring));
     }
     JAX_OPS_ROLLED
-    for (int box = warp; box < (kLast ? tile.octets : kQuad); box += 4) {
-      fetch_box<kLast>(ring.full(), x_map, plan.x, corner(c.x, tile.first_octet), box, true,
-                       stage_of(ring));
+    for (int box = warp; box < (!kLast         ? kQuad
+                                : taps_apart() ? tile.units
+                                               : tile.octets);
+         box += 4) {
+      const auto [octet, tap] = plan.taps.divide(tile.first_unit + box);
+      const auto at =
+          corner(c.x, taps_apart() ? octet : tile.first_octet + kLast * box,
+                 item.window * plan.x.stride - plan.x.pad + taps_apart() * tap * int(c.dilation));
+      fetch_box<kLast>(ring.full(), x_map, plan.x, at, box, true, stage_of(ring));
     }
     ring.full().arrive();
   }
@@ -110,7 +118,7 @@ struct WgradKernel {
   JAX_OPS_DEVICE void produce(const Tile& tile, int warp, int lane) const {
     const int quad = 8 * warp + Reader::spread(plan.dy, lane / 4);
     const int column = kOctet * warp + (lane & ~7) + Reader::spread(plan.dy, lane % 8);
-    const Reader reader(plan.dy, quad, 0, plan.dy.length);
+    const Reader reader(plan.dy, quad, 0, 0, plan.dy.length);
     float totals[kQuad] = {};
     Ring ahead(plan), ring(plan);
     JAX_OPS_ROLLED
@@ -149,11 +157,14 @@ struct WgradKernel {
 
   // A lane's four rows are the channels of its quad. Units past the last repeat it.
   JAX_OPS_DEVICE void multiply(Sums& sums, const Tile& tile, int warp, int term) const {
-    const auto [octet, unit] = plan.taps.divide(tile.first_unit + least(warp, tile.units - 1));
+    const int own = least(warp, tile.units - 1);
+    const auto [octet, unit] = plan.taps.divide(tile.first_unit + own);
     const auto [quad, tap] = plan.taps.divide(8 * unit + term);
+    const int distance = (plan.taps_within_quads ? tap : unit) * int(c.dilation);
     const Reader reader(plan.x,
-                        8 * (octet - tile.first_octet) + (plan.taps_within_quads ? quad : term),
-                        (plan.taps_within_quads ? tap : unit) * int(c.dilation), plan.dy.length);
+                        8 * (taps_apart() ? own : octet - tile.first_octet) +
+                            (plan.taps_within_quads ? quad : term),
+                        distance, taps_apart() ? 0 : distance, plan.dy.length);
     Ring ring(plan);
     JAX_OPS_ROLLED
     for (int turn = 0; turn < tile.stages; ++turn, ring.leave_empty()) {
