@@ -61,6 +61,7 @@ def _parser() -> argparse.ArgumentParser:
     choice = parser.add_argument_group("options of --choice").add_argument
     choice("--layers", type=path, metavar="JSON", help="others than the published layers")
     choice("--seed", type=int, default=0, help="of the random layers; default: %(default)s")
+    choice("--wide", action="store_true", help="draw large ones of 128 to 1,024 channels")
     choice(
         "--parts",
         action="store_true",

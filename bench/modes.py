@@ -37,7 +37,7 @@ def _stages(args: argparse.Namespace, small: bool) -> list[list[Trial]]:
         "elementwise": lambda: elementwise.trials(small, args.rivals),
         "accuracy": lambda: accuracy.trials(small),
         "cases": lambda: micro.trials(chosen, args.rivals),
-        "choice": lambda: choice.trials(args.layers, args.seed, args.parts, small),
+        "choice": lambda: choice.trials(args.layers, args.seed, args.wide, args.parts, small),
         "cliffs": lambda: cliffs.trials(small),
     }
     stages = [
@@ -81,7 +81,7 @@ def run(args: argparse.Namespace, deadline: float) -> Results:
     device = jax.local_devices()[0].device_kind if gpu else f"CPU, {os.cpu_count()} cores"
     results = Results({"device": device, "gpu": gpu, "small": small, "jax": jax.__version__})
     results.save(args.json)
-    limits = _limits(results) if {"cases", "cliffs"} & set(args.modes) else None
+    limits = _limits(results) if {"cases", "choice", "cliffs"} & set(args.modes) else None
     for rows in batches.run(*stages, deadline=deadline):
         for row in rows:
             if limits and "work" in row.facts:

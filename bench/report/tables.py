@@ -174,6 +174,7 @@ def _choice(results: Results) -> Iterator[Line]:
         yield {
             "layer": row.name,
             "shape": _layer(row.facts),
+            "floor": _pair(row.facts.get("floor", ())),
             "auto": _times(row, "auto"),
             "cuda": _times(row, "cuda"),
             "lax": _times(row, "usual"),

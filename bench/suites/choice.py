@@ -6,6 +6,7 @@ import json
 import math
 import pathlib
 import random
+from collections.abc import Iterator
 from typing import Any
 
 from bench.harness import runner, timing, workloads
@@ -88,6 +89,30 @@ def drawn(seed: int) -> list[Case]:
     return cases
 
 
+def drawn_wide(seed: int, count: int = _RANDOM_LAYERS) -> Iterator[Case]:
+    """Dense layers of 128 to 1,024 channels and 10 to 160 GFLOP forward."""
+    draw = random.Random(seed)
+    for index in range(count):
+        ins, outs = draw.choices([128, 192, 256, 320, 384, 512, 768, 1024], k=2)
+        stride = draw.choice([1, 1, 1, 2, 2, 3, 4, 5, 8])
+        width = draw.choice([1, 3, 5, 7, 11] if stride == 1 else [stride + 1, 2 * stride])
+        dilation = draw.choice([1, 1, 3, 9]) if stride == 1 and width > 1 else 1
+        products = 5e9 * 2 ** draw.uniform(0, 4)
+        windows = min(products / (ins * outs * width), 1e8 / max(ins * stride, outs))
+        batch, pad = draw.choice([2, 4, 8, 16, 32]), (width - 1) * dilation // 2
+        unit, dtype = draw.choice([1, 8]), draw.choice(["float32", "float32", "bfloat16"])
+        length = math.ceil(windows * stride / batch / unit) * unit
+        options = {
+            "weight": [outs, ins, width],
+            "stride": stride,
+            "dilation": dilation,
+            "padding": [pad, pad],
+            "bias": True,
+            "data_format": "NLC" if draw.random() < 0.4 else "NCL",
+        }
+        yield _layer(f"random-wide-{seed}-{index}", dtype, batch, ins, length, options)
+
+
 def _shrunk(case: Case) -> Case:
     options = case.options
     axis = options["data_format"].index("L")
@@ -122,9 +147,11 @@ def _prepare(case: Case, parts: bool, row: Row) -> Prepared:
     return Prepared(programs, verify)
 
 
-def trials(layers: pathlib.Path | None, seed: int, parts: bool, small: bool) -> list[Trial]:
+def trials(
+    layers: pathlib.Path | None, seed: int, wide: bool, parts: bool, small: bool
+) -> list[Trial]:
     """With `parts`, each dense layer's three directions are also timed alone."""
-    cases = published(layers or _PUBLISHED) + drawn(seed)
+    cases = [*published(layers or _PUBLISHED), *(drawn_wide if wide else drawn)(seed)]
     if small:
         cases = [_shrunk(case) for case in cases[::6]]
     return [

@@ -32,7 +32,8 @@ def append(path: pathlib.Path, lines: list[Any]) -> None:
 
 def load(card: str = gpus.TUNED.name) -> list[Record]:
     """From the files `<card>-<number>.jsonl.gz`. Later ones replace the times of earlier ones."""
-    paths = sorted(FOLDER.glob(f"{card.lower()}-[0-9]*.jsonl.gz"))
+    found = FOLDER.glob(f"{card.lower()}-[0-9]*.jsonl.gz")
+    paths = sorted(found, key=lambda path: (len(path.name), path.name))
     if not paths:
         raise SystemExit(f"There is no {FOLDER / card.lower()}-1.jsonl.gz.")
     merged: dict[tuple[Layer, str], dict[str, float]] = {}

@@ -114,7 +114,7 @@ def side_losses(records: Iterable[Record], columns: Sequence[Sequence[float]]) -
         if XLA in record.us and (timed := record.plans()):
             plan, us = min(timed, key=lambda x: x[0].cycles)
             estimate = np.dot(_xla_counts(record), columns[record.call == "wgrad"])
-            prefers_xla = estimate < plan.cycles / plans.CYCLES_OF_MICROSECOND
+            prefers_xla = estimate < choice.with_margin(plan.cycles / plans.CYCLES_OF_MICROSECOND)
             found.append((record.us[XLA] if prefers_xla else us) / min(us, record.us[XLA]))
     return found
 

@@ -10,6 +10,7 @@ import numpy as np
 
 from bench.harness.results import TENFOLD
 from bench.suites import cases, cliffs
+from bench.suites.choice import drawn_wide
 from jax_ops._conv import choice, dense, depthwise
 from jax_ops._conv.geometry import Activation, Geometry
 from jax_ops._conv.precision import Precision
@@ -187,23 +188,9 @@ def with_long_filters(count: int, seed: int) -> Iterator[Layer]:
 
 
 def wide(count: int, seed: int) -> Iterator[Layer]:
-    """The benchmark's, and random ones of 128 to 1,024 channels and 10 to 160 GFLOP forward."""
+    """The benchmark's, and random ones."""
     yield from (layer for layer in of_benchmark() if layer.name.startswith("wide"))
-    draw = random.Random(seed)
-    for index in range(count):
-        channels, outs = draw.choices([128, 192, 256, 320, 384, 512, 768, 1024], k=2)
-        stride = draw.choice([1, 1, 1, 2, 2, 3, 4, 5, 8])
-        width = draw.choice([1, 3, 5, 7, 11] if stride == 1 else [stride + 1, 2 * stride])
-        dilation = draw.choice([1, 1, 3, 9]) if stride == 1 and width > 1 else 1
-        products = 5e9 * 2 ** draw.uniform(0, 4)
-        windows = min(products / (channels * outs * width), 1e8 / max(channels * stride, outs))
-        batch, pad = draw.choice([2, 4, 8, 16, 32]), (width - 1) * dilation // 2
-        unit, dtype = draw.choice([1, 8]), draw.choice(["float32", "float32", "bfloat16"])
-        length = math.ceil(windows * stride / batch / unit) * unit
-        shape = batch, 1, channels, outs, length, width, stride, dilation, pad, pad
-        yield Layer(
-            f"{_RANDOM}-wide-{seed}-{index}", False, dtype, *shape, draw.random() < 0.4, True
-        )
+    yield from map(_of_case, drawn_wide(seed, count))
 
 
 KINDS: dict[str, Any] = {

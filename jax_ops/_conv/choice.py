@@ -19,6 +19,8 @@ from jax_ops._core.kernel import Struct
 _WIDEST_DILATION = 16
 # On a GPU that was not measured, a kernel must be estimated so many times as fast as XLA.
 _UNTUNED_MARGIN = 1.5
+# cuDNN is at its best on long calls, where a tie of the estimates has put a kernel 30% behind.
+_LONG_MICROSECONDS, _LONG_MARGIN = 40, 0.15
 # What a symbolic size is taken to be.
 _USUAL_BATCH, _USUAL_LENGTH = 16, 4096
 # No GPU holds an array of more elements, and no handler takes a longer step.
@@ -141,6 +143,25 @@ def _kernel_microseconds(layer: Layer, which: Pass) -> float:
     return margin * plans.estimate(*layer.call_of(which))
 
 
+def with_margin(microseconds: float) -> float:
+    """What XLA's estimate must exceed for a kernel with this one to run."""
+    return microseconds + _LONG_MARGIN * max(microseconds - _LONG_MICROSECONDS, 0)
+
+
+def _gain(layer: Layer, which: Pass) -> float:
+    if not layer.has_rival(which):
+        return math.inf
+    return _xla_microseconds(layer, which) - with_margin(_kernel_microseconds(layer, which))
+
+
+def _gradients_gain(layer: Layer) -> bool:
+    """Whether kernels gain more than the transpose of dy, which XLA's two gradients share."""
+    if layer.geometry.channels_last or reason_for_xla(layer, Pass.FPROP):
+        return True
+    dy = layer.windows * layer.weight.shape[0] * layer.x.dtype.itemsize / 1e6
+    return sum(max(_gain(layer, each), 0) for each in GRADIENTS) >= dy * RATES["transposed"][0]
+
+
 def microseconds(layer: Layer, which: Pass) -> float:
     """On the side that "auto" takes, and for both gradients in one call or in two."""
     if which == Pass.BACKWARD and not shares_backward(layer):
@@ -179,7 +200,7 @@ def reason_for_xla(layer: Layer, which: Pass) -> str | None:
         return reason if reason and not _wins_at_once(layer) else None
     if not layer.has_rival(which):
         return None
-    if _kernel_microseconds(layer, which) <= _xla_microseconds(layer, which):
+    if _gain(layer, which) >= 0 and (which == Pass.FPROP or _gradients_gain(layer)):
         return None
     if gpus.at_hand().is_tuned:
         return "cuDNN is estimated to be faster on this shape"

@@ -7,18 +7,18 @@ namespace jax_ops::dense {
 
 namespace multistage {
 struct Rates {
-  double box_line = 0.377, copy = 300, piece = 7.69, half_piece = 35.4, single_piece = 10.9,
-         half_wait = 430;
-  double tile = 17.9, conflict = 10.3, by_elements = 5.31, column = 0.364, transpose = 19.6, x_kib = 4.03,
-         step_wait = 31.4;
-  double scale_tf32 = 0.672, scale_16bit = 0.693, alone = 2.54, byte = 0.0792;
-  double fprop = 7280, fprop_stage = 336, item = 70.5, chunk = 319, sum = 2.91, store = 7.17,
-         slow_store = 5.51, vector_line = 0.00196, scalar_line = 0.904, source = 51.9;
-  double weight_copy = 351, weight_piece = 20.6, packing = 7640, packed_kib = 4.5, split_k = 1630,
-         split_sum = 7.53;
-  double wgrad = 5800, wgrad_stage = 433, dy_kib = 0.00359, rounded_kib = 15.9,
-         first_kib = 64.5, drain = 2.04, drain_chunk = 5000, wgrad_store = 8.36, finish = 1820,
-         finish_sum = 0.00312;
+  double box_line = 0.104, copy = 364, piece = 8.42, half_piece = 42.5, single_piece = 11.9,
+         half_wait = 229;
+  double tile = 22.9, conflict = 11.9, by_elements = 2.49, column = 0.41, transpose = 21.8, x_kib = 7.22,
+         step_wait = 6.42, element_conflict = 11.4;
+  double scale_tf32 = 0.581, scale_16bit = 0.6, alone = 2.49, byte = 0.0924, scattered = 1.61;
+  double fprop = 8670, fprop_stage = 351, item = 53.5, chunk = 458, sum = 4.17, store = 8.77,
+         slow_store = 4.46, vector_line = 0.00145, scalar_line = 0.929, source = 60.3;
+  double weight_copy = 374, weight_piece = 24.6, packing = 8720, packed_kib = 6.42, split_k = 1740,
+         split_sum = 7.81;
+  double wgrad = 8170, wgrad_stage = 535, dy_kib = 0.00272, rounded_kib = 22.9,
+         first_kib = 95.7, drain = 1.44, drain_chunk = 3690, wgrad_store = 10.1, finish = 2300,
+         finish_sum = 0.00319;
 };
 }  // namespace multistage
 
@@ -33,31 +33,35 @@ struct Rates {
   struct Consumer {
     double issue, tile_issue, producer_issue, shared, tensor, stage, batch, tile, column, producer;
   };
-  Producer producer{.vectors{.task = 28.1, .strip = 1.87, .shared = 12.1},
-                    .words{.task = 15.1, .strip = 6.24, .shared = 27},
-                    .halves{.task = 38, .strip = 7.19, .shared = 7.19},
-                    .channels_first{.task = 35, .strip = 2.15, .shared = 16.2},
-                    .runs{.task = 24, .strip = 1.2, .shared = 16.2},
-                    .traffic = 0.665, .narrow_traffic = 1.1, .gap = 0.867, .instruction = 18.3, .wait = 373,
-                    .first_instruction = 10.1, .first_wait = 168};
-  Consumer consumer{.issue = 113, .tile_issue = 11.6, .producer_issue = 13.6, .shared = 0.916,
-                    .tensor = 0.935, .stage = 256, .batch = 180, .tile = 15.6,
-                    .column = 0.352, .producer = 167};
-  double launch = 4830, start = 190, last_stage = 0.503, byte = 0.0683, written = 0.34;
-  double rounding = 2.45, tf32_column = 0.055, streamed_shared = 0.0094, streamed_traffic = 0.000111,
-         starving = 57.8;
-  double item = 36.8, producer_item = 263, sum = 2.12, chunk = 162, store = 0.0426, strided_store = 5.55,
-         staged_store = 6, stored_shared = 0.028, stored_traffic = 0.0581, short_run = 0.00701,
-         store_instruction = 3.67, source_chunk = 621, source_byte = 0.115;
-  double packing = 2200, packed_byte = 0.00114, resident_vector = 0.0514, first_weight = 3.76e-05,
-         gather_round = 630, gathered_vector = 0.971, gathered_wait = 0.00187;
-  double cluster = 1710, cluster_sum = 5.24, cluster_block = 2.71;
+  Producer producer{.vectors{.task = 25.4, .strip = 1.87, .shared = 11.5},
+                    .words{.task = 12, .strip = 6.32, .shared = 24.9},
+                    .halves{.task = 40.8, .strip = 9.06, .shared = 0.483},
+                    .channels_first{.task = 37.6, .strip = 3.21, .shared = 12},
+                    .runs{.task = 44, .strip = 0.768, .shared = 11},
+                    .traffic = 0.583, .narrow_traffic = 0.443, .gap = 0.826, .instruction = 19.4, .wait = 102,
+                    .first_instruction = 10.7, .first_wait = 147};
+  Consumer consumer{.issue = 173, .tile_issue = 10.8, .producer_issue = 41.9, .shared = 0.966,
+                    .tensor = 0.983, .stage = 218, .batch = 203, .tile = 22.7,
+                    .column = 0.241, .producer = 122};
+  double launch = 4890, start = 161, last_stage = 0.41, byte = 0.0647, written = 0.574, scattered = 1.09;
+  double rounding = 0.721, tf32_column = 0.000697, streamed_shared = 0.00158, streamed_traffic = 0.0179,
+         starving = 81.9;
+  double item = 41, producer_item = 204, sum = 2.3, chunk = 173, store = 0.0417, strided_store = 5.97,
+         staged_store = 5.78, stored_shared = 0.0462, stored_traffic = 0.000521, short_run = 0.0343,
+         store_instruction = 3.4, source_chunk = 538, source_byte = 0.143;
+  double packing = 2220, packed_byte = 0.00138, resident_vector = 0.0358, first_weight = 3.06e-05,
+         gather_round = 671, gathered_vector = 0.84, gathered_wait = 0.137;
+  double cluster = 1790, cluster_sum = 5.25, cluster_block = 2.58;
   struct Wgrad {
-    double launch, start, stage, tensor, shared, conflict, turn, traffic, line, byte, store, finish, finish_sum;
+    struct {
+      double shared, conflict, traffic, line;
+    } first, last;
+    double launch, start, stage, tensor, turn, byte, store, finish, finish_sum;
   };
-  Wgrad wgrad{.launch = 5000, .start = 2500, .stage = 100, .tensor = 1, .shared = 0.8, .conflict = 0.8,
-              .turn = 150, .traffic = 0.025, .line = 2, .byte = 0.07, .store = 0.15, .finish = 1820,
-              .finish_sum = 0.00312};
+  Wgrad wgrad{.first{.shared = 0.896, .conflict = 0.34, .traffic = 0.0351, .line = 0.711},
+              .last{.shared = 0.918, .conflict = 0.641, .traffic = 0.00729, .line = 0.687},
+              .launch = 1480, .start = 3790, .stage = 42.5, .tensor = 0.883, .turn = 187, .byte = 0.0659,
+              .store = 0.101, .finish = 4760, .finish_sum = 0.00235};
 };
 }  // namespace sm90_specialized
 

@@ -38,8 +38,10 @@ Load stage_of(const Rates& k, const BlockPlan& plan, double steps, int64_t rows,
   const int64_t busy = least<int64_t>(warpgroups_of(plan), ceil_div(rows, kTileRows * shape.tiles)
                                                                << plan.slice_bits);
   const int conflicts = std::gcd(most(input.window_bytes / kVectorBytes, 1), 8) - 1;
+  const int strides = input.channels_last ? 0 : std::gcd(most(input.window_bytes / 4, 1), 8) - 1;
   const double tile =
-      k.tile + (matrices ? k.conflict * conflicts : k.by_elements) + k.column * shape.columns;
+      k.tile + (matrices ? k.conflict * conflicts : k.by_elements + k.element_conflict * strides) +
+      k.column * shape.columns;
   return Load{own_steps * busy * shape.tiles * tile + k.transpose * input.transposed * input.turns +
                   k.x_kib / 1024 * input.segments * input.segment_bytes,
               k.step_wait * own_steps} +
@@ -50,7 +52,7 @@ Load stage_of(const Rates& k, const BlockPlan& plan, double steps, int64_t rows,
 // A multiprocessor takes `shared` such loads, a block `own` in a row, and the signals pass through
 // memory.
 Work overlapped(const Rates& k, Gpu gpu, const Windows& w, const BlockPlan& plan, double serial,
-                int64_t results, Load load, double shared, double own) {
+                double results, Load load, double shared, double own) {
   const double bytes = 1.0 * w.instances * w.batch * w.groups *
                        (w.x.length * w.channels + results) * w.element_bytes;
   const double scale = w.element_bytes == 2 ? k.scale_16bit : k.scale_tf32;
@@ -96,9 +98,11 @@ Work FpropFamily::work(const Problem& problem, const Plan& plan, const Rates& k)
                reducing = splits > 1 ? k.split_k + k.split_sum * splits * warpgroups * shape.tiles *
                                                        shape.columns
                                      : 0;
-  const int64_t items = int64_t{plan.items} * splits;
+  const int64_t items = int64_t{plan.items} * splits,
+                scattered = p.short_phases && !p.y.channels_last() ? p.out_stride - 1 : 0;
   return overlapped(k, problem.gpu, p, plan, k.fprop + packing + reducing,
-                    p.count * p.outs * p.phases, stage * plan.split_stages + storing(k, p, plan),
+                    p.count * p.outs * p.phases * (1 + k.scattered * scattered),
+                    stage * plan.split_stages + storing(k, p, plan),
                     ceil_div(items, problem.gpu.multiprocessors),
                     ceil_div(items, plan.grid.blocks));
 }

@@ -58,7 +58,8 @@ std::pair<Load, double> loading(const Rates::Producer& k, const Plan& plan, doub
 
 Load multiplying(const Rates::Consumer& k, const Plan& plan, int steps) {
   const TileShape shape = kTileShapes[plan.shape];
-  const double tiles = steps * shape.tiles, batches = steps / 6 + (steps % 6 + 2) / 3;
+  const double tiles = steps * shape.tiles,
+               batches = steps / 6 + (steps % 6 + 2) / 3 - (shape.is_wide() && steps % 6 == 4);
   return {.issue = plan.consumers * (k.issue + tiles * k.tile_issue) +
                    producers_of(plan) * k.producer_issue,
           .shared = plan.consumers * tiles * (shape.columns / 4 + 16) * k.shared,
@@ -129,7 +130,9 @@ Work FpropFamily::work(const Problem& problem, const Plan& plan, const Rates& k)
                                     (consumers * k.cluster_sum + cluster * k.cluster_block)
                   : 0;
   const double matrices = plan.items / (plan.window_tiles.divisor() * plan.column_tiles.divisor());
-  const double memory = matrices * (elements_of(plan.x) + k.written * plan.windows * all_columns) *
+  // The tiles of long and of short phases write parts of the same sectors.
+  const double written = k.written + k.scattered * first * (shorter > 0) * (out.out_stride - 1);
+  const double memory = matrices * (elements_of(plan.x) + written * plan.windows * all_columns) *
                         size * k.byte / problem.gpu.multiprocessors;
   const double all = cluster > 1
                          ? ceil_div(plan.grid.blocks, clustered(problem.gpu, device::kMaxCluster))
@@ -143,6 +146,7 @@ Work FpropFamily::work(const Problem& problem, const Plan& plan, const Rates& k)
 Work WgradFamily::work(const Problem& problem, const Plan& plan, const Rates& rates) {
   const Rates::Wgrad& k = rates.wgrad;
   const Wgrad& c = problem.wgrad;
+  const auto& order = c.x.channels_last() ? k.last : k.first;
   const int columns = kWgradShapes[plan.shape].columns,
             multiprocessors = problem.gpu.multiprocessors;
   const double waves = ceil_div(plan.grid.blocks, multiprocessors),
@@ -158,12 +162,12 @@ Work WgradFamily::work(const Problem& problem, const Plan& plan, const Rates& ra
                        (c.x.length * c.channels + c.count * c.outs) / multiprocessors;
   const double finishing =
       plan.splits > 1 ? k.finish + k.finish_sum * plan.splits * c.sums.of[0].count : 0;
-  return {
-      k.launch + waves * (k.start + k.store * busy * 2 * kTileRows * columns) + finishing,
-      {steps * busy * columns * k.tensor + stages * k.stage,
-       shared * k.shared + steps * busy * 32 * (plan.conflicts - 1) * k.conflict, steps * k.turn,
-       stages * (plan.stage_bytes * k.traffic + lines * k.line), bytes * k.byte},
-      4};
+  return {k.launch + waves * (k.start + k.store * busy * 2 * kTileRows * columns) + finishing,
+          {steps * busy * columns * k.tensor + stages * k.stage,
+           shared * order.shared + steps * busy * 32 * (plan.conflicts - 1) * order.conflict,
+           steps * k.turn, stages * (plan.stage_bytes * order.traffic + lines * order.line),
+           bytes * k.byte},
+          4};
 }
 
 }  // namespace jax_ops::dense::sm90_specialized
