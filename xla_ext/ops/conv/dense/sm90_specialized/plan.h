@@ -13,6 +13,7 @@ struct TileShape {
   constexpr int sums() const { return columns * tiles / 2; }  // of a thread
   // Its consumers take registers from as many producers.
   constexpr bool is_wide() const { return sums() > 64; }
+  constexpr int batch() const { return is_wide() ? 8 : 6; }  // the most steps between two waits
   constexpr bool takes_runs() const { return columns >= 96; }
   // Warpgroups of both kinds on a multiprocessor.
   constexpr int resident() const { return sums() <= 32 ? 6 : 4; }

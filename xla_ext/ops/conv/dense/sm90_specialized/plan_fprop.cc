@@ -165,8 +165,10 @@ bool plan_memory(Plan& plan, const Fprop& p, Crew crew, Weights weights, int64_t
   if (items > at_once && plan.resident) {
     if (tiles > at_once || p.weight.instance_stride) return false;
     plan.clusters = at_once / tiles * tiles;
-  } else if (items > at_once && p.short_phases && at_once % 2 == 0) {
-    --plan.clusters;  // an even number would keep some to the short phases
+  } else if (items > at_once && p.short_phases) {
+    // Every cluster should come to the short phases as often.
+    const int long_tiles = plan.weights.kinds[1].first / kTileShapes[plan.shape].columns;
+    plan.clusters -= long_tiles % std::gcd(at_once, plan.column_tiles.divisor()) != 0;
   }
   plan.grid.blocks = plan.clusters * cluster;
   const double packed =

@@ -84,9 +84,11 @@ JAX_OPS_DEVICE void multiply_steps(float (&sums)[kTiles][N / 2], int steps, cons
     device::wgmma_wait<0>(sums);
     step += kSteps;
   };
+  constexpr int kLongest = kShape.batch();
   JAX_OPS_ROLLED
-  while (step + 6 <= steps) run(std::integral_constant<int, 6>{});
-  if (kShape.is_wide() && step + 4 <= steps) run(std::integral_constant<int, 4>{});
+  while (step + kLongest <= steps) run(std::integral_constant<int, kLongest>{});
+  if (kLongest > 6 && step + 6 <= steps) run(std::integral_constant<int, 6>{});
+  if (kLongest > 6 && step + 4 <= steps) run(std::integral_constant<int, 4>{});
   if (step + 3 <= steps) run(std::integral_constant<int, 3>{});
   if (step + 2 <= steps) run(std::integral_constant<int, 2>{});
   if (step < steps) run(std::integral_constant<int, 1>{});

@@ -58,8 +58,10 @@ std::pair<Load, double> loading(const Rates::Producer& k, const Plan& plan, doub
 
 Load multiplying(const Rates::Consumer& k, const Plan& plan, int steps) {
   const TileShape shape = kTileShapes[plan.shape];
+  const int rest = steps % shape.batch();
   const double tiles = steps * shape.tiles,
-               batches = steps / 6 + (steps % 6 + 2) / 3 - (shape.is_wide() && steps % 6 == 4);
+               batches = steps / shape.batch() + (rest > 0) +
+                         (shape.is_wide() ? rest > 4 && rest % 2 : rest > 3);
   return {.issue = plan.consumers * (k.issue + tiles * k.tile_issue) +
                    producers_of(plan) * k.producer_issue,
           .shared = plan.consumers * tiles * (shape.columns / 4 + 16) * k.shared,
