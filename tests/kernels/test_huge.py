@@ -116,6 +116,19 @@ def test_the_specialized_kernels_just_within_their_32_bits(x, data_format):
     assert kernels_of(*case)
 
 
+@pytest.mark.parametrize("x", [(30, 256, 256 * K), (2, 512, M + 1), (1, 8, 16 * M + 1)])
+@pytest.mark.forcing("sm90_specialized runs, multistage")
+def test_runs_just_within_their_32_bits(x):
+    assert kernels_of(*conv(x, (96, x[1], 3), F32, stride=2))
+
+
+@pytest.mark.parametrize("data_format", ["NCL", "NLC"])
+@pytest.mark.parametrize("x", [(256, 256, 256 * K), (4, 32, 128 * M - 1), (4 * M, 64, 63)])
+@pytest.mark.forcing("sm90_specialized wgrad|multistage fprop")
+def test_the_specialized_wgrad(x, data_format):
+    assert kernels_of(*conv(x, (x[1], x[1], 3), F32, data_format=data_format))
+
+
 @pytest.mark.parametrize("data_format", ["NCL", "NLC"])
 @pytest.mark.parametrize(
     ("x", "outs"), [((16, 2, 16 * M), 48), ((1, 96, 120 * M), 2), ((256 * K, 48, K), 1)]

@@ -42,6 +42,14 @@ def test_any_shape(data_format, data):
     )
 
 
+@pytest.mark.parametrize(
+    ("length", "padding"), [(1, (1, 1)), (2, (2, 2)), (3, (0, 0)), (9, (-3, 0))]
+)
+def test_rows_shorter_than_a_step(length, padding, data_format):
+    options = dict(outs=32, groups=1, padding=padding, data_format=data_format, plan=wish(1))
+    checks.conv1d(7, 28, length, 3, **options)
+
+
 @pytest.mark.parametrize("shrunk", [False, True])
 @pytest.mark.parametrize("seed", [1, 2])
 def test_a_block_that_goes_round_its_ring(seed, shrunk, data_format, monkeypatch):

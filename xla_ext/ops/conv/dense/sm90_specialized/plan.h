@@ -135,8 +135,7 @@ inline constexpr int kQuad = 4, kOctet = 8 * kQuad, kStepWindows = kStepBytes / 
 struct WgradShape {
   int columns, consumers;
 
-  // Of the staged sums. A unit's are nine vectors, and a column's an odd number, for the banks'
-  // sake.
+  // Staged sums meet in few banks if a unit's take nine vectors, and a column's an odd number.
   constexpr int column_pitch() const { return (4 * consumers * 9 + 1) * kQuad; }
 };
 
@@ -152,9 +151,9 @@ struct QuadPlan {
   int origins[2 * kQuad];  // with channels first, of the first quad at the windows 0 and 4
 };
 
-// A *unit* is the 32 rows of a warp: eight of an octet's quads times taps. A block has some
-// adjacent units and `columns` outs, and sums over every `splits`-th item, which is a stage's
-// `windows`.
+// A *unit* is the 32 rows of a warp: eight of the pairs of an octet's quads and the taps.
+// A block has some adjacent units and `columns` outs, and sums over every `splits`-th item,
+// which is a stage's `windows`.
 //
 // Shared memory holds the ring, two stages' dy as strips, and the mbarriers. In the end the sums
 // take the place of the first two.

@@ -54,9 +54,8 @@ class QuadReader {
     count_ = device::keep(most(least(windows_before(plan.length), windows) - first, 0));
   }
 
-  // Calls use(the lane's quads) for each step of a stage that begins at `window`, and then
-  // wait(), which the next step's reads do not wait for. Padding, and all past the last window, is
-  // 0.
+  // For each step of a stage that begins at `window`, calls use(the lane's quads), starts the next
+  // step's reads, and calls wait(). Padding is zeros, and so is all past the last window.
   template <typename Use, typename Wait>
   JAX_OPS_DEVICE void walk(const char* stage, int window, int steps, Use use, Wait wait) const {
     Step next;

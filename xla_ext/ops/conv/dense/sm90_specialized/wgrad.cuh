@@ -1,7 +1,7 @@
 #pragma once
 
-#include "ops/conv/dense/common/ring.cuh"
 #include "ops/conv/dense/sm90_specialized/quads.cuh"
+#include "ops/conv/dense/sm90_specialized/ring.cuh"
 #include "ops/reduce/team.cuh"
 
 namespace jax_ops::dense::sm90_specialized {
@@ -18,7 +18,7 @@ struct WgradKernel {
   // Four warpgroups begin with 128 registers a thread.
   static constexpr bool kTrades = kConsumers == 3 && N > 64;
   static constexpr int kConsumerRegisters = N > 96 ? 160 : 144;
-  // Products take none of the first 24, which leaves the widest shape room for one tile's rows.
+  // ptxas keeps a product's operands out of the first 24, so beside 128 sums one tile's rows fit.
   static constexpr int kTilesAtOnce = kTrades && N > 96 ? 1 : 2;
   static constexpr int kColumnPitch = kWgradShapes[kShape].column_pitch();
   using Ring = BasicRing<WgradPlan, kWgradDepth>;
@@ -42,15 +42,9 @@ struct WgradKernel {
     const auto [split, instance] = plan.instances.divide(instances_before);
     const int first = row_tile * 4 * kConsumers, units = least(plan.units - first, 4 * kConsumers),
               octet = plan.taps.quotient(first);
-    return {instance,
-            group,
-            column_tile * N,
-            split,
-            int((plan.items - 1 - split) / unsigned(plan.splits) + 1),
-            first,
-            units,
-            octet,
-            plan.taps.quotient(first + units - 1) - octet + 1};
+    const int stages = (plan.items - 1 - split) / unsigned(plan.splits) + 1,
+              octets = plan.taps.quotient(first + units - 1) - octet + 1;
+    return {instance, group, column_tile * N, split, stages, first, units, octet, octets};
   }
 
   struct Item {
@@ -100,11 +94,9 @@ struct WgradKernel {
       const auto at = corner(c.dy, tile.out / unsigned(kOctet) + kLast * warp, item.window);
       fetch_box<kLast>(ring.full(), dy_map, plan.dy, at, warp, false, stage_of(ring));
     }
+    const int panels = taps_apart() ? tile.units : tile.octets;
     JAX_OPS_ROLLED
-    for (int box = warp; box < (!kLast         ? kQuad
-                                : taps_apart() ? tile.units
-                                               : tile.octets);
-         box += 4) {
+    for (int box = warp; box < (kLast ? panels : kQuad); box += 4) {
       const auto [octet, tap] = plan.taps.divide(tile.first_unit + box);
       const auto at =
           corner(c.x, taps_apart() ? octet : tile.first_octet + kLast * box,
@@ -123,7 +115,7 @@ struct WgradKernel {
     Ring ahead(plan), ring(plan);
     JAX_OPS_ROLLED
     for (int turn = -1; turn < tile.stages; ++turn, ahead.advance()) {
-      // This frees the strips of the turn before last too.
+      // With three stages, that is the one of the turn before last, whose strips this turn takes.
       ahead.await_empty();
       if (lane == 0 && turn + 1 < tile.stages) fetch(ahead, tile, turn + 1, warp);
       if (turn < 0) continue;
@@ -223,9 +215,7 @@ struct WgradKernel {
             Pack<T, 1>::of(values + i).store_if((i & -kQuad) < left, to);
         }
       };
-      sums.type == Type::kF32   ? store(float{})
-      : sums.type == Type::kF16 ? store(f16{})
-                                : store(bf16{});
+      sums.type == Type::kF32 ? store(float{}) : visit_element<2>(sums.type, store);
     }
   }
 

@@ -42,8 +42,8 @@ std::pair<Load, double> loading(const Rates::Producer& k, const Plan& plan, doub
                         0.5 * (slots.halo > 0);
   const double runs = std::ceil(blocks / run_blocks(plan.type == Type::kF32 ? 4 : 2)) + crossings;
   const double tasks =
-                   slots.in_runs ? runs * slots.strips.divisor() : blocks * slots.batches.divisor(),
-               strips = blocks * slots.strips.divisor(), warps = 4 * producers_of(plan);
+      slots.in_runs ? runs * slots.strips.divisor() : blocks * slots.batches.divisor();
+  const double strips = blocks * slots.strips.divisor(), warps = 4 * producers_of(plan);
   const double issue = tasks * way.task + strips * way.strip, waits = !slots.piece_bytes;
   const int run = slots.channels_last ? least(slots.strips.divisor() * kVectorBytes, 128) : 128;
   // With fewer taps than phases, a channel's positions are read with gaps between them.
