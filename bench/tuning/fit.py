@@ -113,8 +113,10 @@ def side_losses(records: Iterable[Record], columns: Sequence[Sequence[float]]) -
     for record in records:
         if XLA in record.us and (timed := record.plans()):
             plan, us = min(timed, key=lambda x: x[0].cycles)
-            estimate = np.dot(_xla_counts(record), columns[record.call == "wgrad"])
-            prefers_xla = estimate < choice.with_margin(plan.cycles / plans.CYCLES_OF_MICROSECOND)
+            parts = np.multiply(_xla_counts(record), columns[record.call == "wgrad"])
+            kernel = plan.cycles / plans.CYCLES_OF_MICROSECOND
+            xla = dict(zip(xla_rates.RATES, parts, strict=True))
+            prefers_xla = choice.advantage(record.layer.for_choice(), kernel, xla) < 0
             found.append((record.us[XLA] if prefers_xla else us) / min(us, record.us[XLA]))
     return found
 

@@ -5,7 +5,7 @@ It compares two estimates of the time on an H100: the selector's, and one for XL
 
 import enum
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from jax_ops._conv import plain
@@ -17,10 +17,14 @@ from jax_ops._core.kernel import Struct
 
 # Past this dilation, or any in a weight gradient, XLA can be 10 to 100 times slower than a kernel.
 _WIDEST_DILATION = 16
+# On a wide layer whose windows reach farther, cuDNN's products take over half as long again.
+_FAR_REACH = 32
 # On a GPU that was not measured, a kernel must be estimated so many times as fast as XLA.
 _UNTUNED_MARGIN = 1.5
-# cuDNN is at its best on long calls, where a tie of the estimates has put a kernel 30% behind.
-_LONG_MICROSECONDS, _LONG_MARGIN = 40, 0.15
+# cuDNN is at its best on wide layers, where a tie of the estimates can leave a kernel 30% behind.
+# There each estimate is moved against the kernel by its usual error.
+_WIDE_CHANNELS, _WIDE_PRODUCTS = 128, 4e9
+_KERNEL_ERROR, _XLA_ERROR = 1.1, 1.15
 # What a symbolic size is taken to be.
 _USUAL_BATCH, _USUAL_LENGTH = 16, 4096
 # No GPU holds an array of more elements, and no handler takes a longer step.
@@ -69,6 +73,11 @@ class Layer(NamedTuple):
         steps = [geometry.stride, geometry.dilation, abs(geometry.low), *weight]
         return min(sizes) > 0 and max(sizes) <= _MOST_ELEMENTS and max(steps) <= _LONGEST_STEP
 
+    @property
+    def is_wide(self) -> bool:
+        products = self.windows * math.prod(self.weight.shape)
+        return min(self.weight.shape[:2]) >= _WIDE_CHANNELS and products >= _WIDE_PRODUCTS
+
     def has_rival(self, which: Pass) -> bool:
         """Whether cuDNN can be a match. It is none on groups or on a single channel."""
         widest = 1 if which == Pass.WGRAD else _WIDEST_DILATION
@@ -89,6 +98,7 @@ def xla_work(layer: Layer, which: Pass, follows: bool = False) -> dict[str, floa
     x, y = math.prod(layer.x.shape) * size / 1e6, windows * outs * size / 1e6
     first, uneven = not geometry.channels_last, geometry.low != geometry.high
     pads_x, pads_y = ins * size % 16 != 0, outs * size % 16 != 0
+    is_far = layer.is_wide and (width - 1) * geometry.dilation > _FAR_REACH
     summed, made = (outs, ins) if is_dgrad else (ins, outs)
     read, written = (y, x) if is_dgrad else (x * min(width / geometry.stride, 1), y)
 
@@ -122,6 +132,7 @@ def xla_work(layer: Layer, which: Pass, follows: bool = False) -> dict[str, floa
         "written": written,
         "products": products(64, 64),
         "overlap": -min(0.45 * written, 1.23 * products(64, 64)),
+        "far products": is_far * products(64, 64),
         "wide products": products(128 * size, 128),
         "float32 products": is_float32 * products(32, 32),
         "windows": windows * width / 1e5,
@@ -132,10 +143,14 @@ def xla_work(layer: Layer, which: Pass, follows: bool = False) -> dict[str, floa
     return {name: n * (1.1 if geometry.dilation > 1 else 1) for name, n in counts.items()}
 
 
-def _xla_microseconds(layer: Layer, which: Pass) -> float:
+def _xla_parts(layer: Layer, which: Pass) -> dict[str, float]:
     follows = which != Pass.FPROP and bool(reason_for_xla(layer, Pass.FPROP))
     work = xla_work(layer, which, follows)
-    return sum(count * RATES[name][which == Pass.WGRAD] for name, count in work.items())
+    return {name: count * RATES[name][which == Pass.WGRAD] for name, count in work.items()}
+
+
+def _xla_microseconds(layer: Layer, which: Pass) -> float:
+    return sum(_xla_parts(layer, which).values())
 
 
 def _kernel_microseconds(layer: Layer, which: Pass) -> float:
@@ -143,23 +158,12 @@ def _kernel_microseconds(layer: Layer, which: Pass) -> float:
     return margin * plans.estimate(*layer.call_of(which))
 
 
-def with_margin(microseconds: float) -> float:
-    """What XLA's estimate must exceed for a kernel with this one to run."""
-    return microseconds + _LONG_MARGIN * max(microseconds - _LONG_MICROSECONDS, 0)
-
-
-def _gain(layer: Layer, which: Pass) -> float:
-    if not layer.has_rival(which):
-        return math.inf
-    return _xla_microseconds(layer, which) - with_margin(_kernel_microseconds(layer, which))
-
-
-def _gradients_gain(layer: Layer) -> bool:
-    """Whether kernels gain more than the transpose of dy, which XLA's two gradients share."""
-    if layer.geometry.channels_last or reason_for_xla(layer, Pass.FPROP):
-        return True
-    dy = layer.windows * layer.weight.shape[0] * layer.x.dtype.itemsize / 1e6
-    return sum(max(_gain(layer, each), 0) for each in GRADIENTS) >= dy * RATES["transposed"][0]
+def advantage(layer: Layer, kernel: float, xla: Mapping[str, float]) -> float:
+    """The microseconds that a kernel can be trusted to gain, given the parts of XLA's estimate."""
+    if not layer.is_wide:
+        return sum(xla.values()) - kernel
+    transposes = xla["transposed"]
+    return transposes + (sum(xla.values()) - transposes) / _XLA_ERROR - kernel * _KERNEL_ERROR
 
 
 def microseconds(layer: Layer, which: Pass) -> float:
@@ -200,7 +204,7 @@ def reason_for_xla(layer: Layer, which: Pass) -> str | None:
         return reason if reason and not _wins_at_once(layer) else None
     if not layer.has_rival(which):
         return None
-    if _gain(layer, which) >= 0 and (which == Pass.FPROP or _gradients_gain(layer)):
+    if advantage(layer, _kernel_microseconds(layer, which), _xla_parts(layer, which)) >= 0:
         return None
     if gpus.at_hand().is_tuned:
         return "cuDNN is estimated to be faster on this shape"

@@ -22,6 +22,7 @@ RATES = {
     "written": (0.45, 0.401),
     "products": (1.23, 0.567),
     "overlap": (0.5, 0),
+    "far products": (0.717, 0),
     "wide products": (0, 0.428),
     "float32 products": (0, 1.55),
     "windows": (0.66, 0),

@@ -4,8 +4,7 @@ import jax
 import pytest
 
 import jax_ops
-from jax_ops._conv import choice
-from tests.support import BF16, F16, F32, custom_calls
+from tests.support import BF16, F32, custom_calls
 
 ALL = ["dense", "dense_input_gradient", "dense_weight_gradient"]
 AT_ONCE = ["dense", "dense_backward"]
@@ -33,6 +32,9 @@ def kernels(function, x, w, dtype=BF16):
         ((1, 384, 20372), (400, 384, 4), BF16, dict(dilation=27, padding=(40, 41)), ALL),
         ((6, 80, 89), (80, 80, 5), F32, {}, AT_ONCE),
         ((8, 8448, 192), (192, 192, 7), F32, dict(dilation=3, padding=9, **NLC), ALL[2:]),
+        ((8, 3064, 192), (256, 192, 5), BF16, dict(dilation=3, padding=6, **NLC), ALL[2:]),
+        ((32, 16277, 192), (128, 192, 9), BF16, dict(stride=8, padding=4, **NLC), []),
+        ((8, 384, 3760), (512, 384, 11), F32, dict(dilation=9, padding=45), ALL),
         ((16, 3000, 384), (384, 384, 3), F32, dict(stride=2, padding=1, **NLC), ALL[2:]),
     ],
 )
@@ -51,14 +53,6 @@ def test_the_side_that_is_faster_on_an_h100(x, w, dtype, options, calls):
 def test_groups_and_single_channels_keep_the_kernels(w, groups, calls):
     function = lambda *xs: jax_ops.conv1d(*xs, groups=groups, **NLC)
     assert kernels(function, (16, 3000, groups * w[1]), w) == calls
-
-
-def test_a_gradient_leaves_xla_only_for_more_than_the_transpose_that_both_share(monkeypatch):
-    function = lambda *xs: jax_ops.conv1d(*xs, stride=2, padding=1)
-    layer = (4, 384, 14152), (192, 384, 3)
-    assert kernels(function, *layer) == ALL[:1]
-    monkeypatch.setattr(choice, "_gradients_gain", lambda _: True)
-    assert kernels(lambda *xs: function(*xs), *layer, F16) == ALL[:2]
 
 
 def test_true_float32_goes_to_xla():
