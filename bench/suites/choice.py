@@ -138,7 +138,9 @@ def _prepare(case: Case, parts: bool, row: Row) -> Prepared:
             for direction, wanted in {"input": slice(1), "weight": slice(1, None)}.items():
                 gradient = runner.backward(linear, wanted)
                 calls[f"{name} alone", direction] = runner.Call(gradient, (fixed, inputs, dy))
-    programs = runner.compile_all(calls, row)
+    # XLA then reuses the algorithms that it tuned, so a convolution cannot lose to itself by luck.
+    usual = {key: calls.pop(key) for key in list(calls) if key[0] == "usual"}
+    programs = runner.compile_all(usual, row) | runner.compile_all(calls, row)
 
     def verify() -> None:
         for name in ["auto", *kernels]:

@@ -23,7 +23,7 @@ _FAR_REACH = 32
 _UNTUNED_MARGIN = 1.5
 # cuDNN is at its best on wide layers, where a tie of the estimates can leave a kernel 30% behind.
 # There each estimate is moved against the kernel by its usual error.
-_WIDE_CHANNELS, _WIDE_PRODUCTS = 128, 4e9
+_WIDE_CHANNELS, _WIDE_PRODUCTS = 128, 3e9
 _KERNEL_ERROR, _XLA_ERROR = 1.1, 1.15
 # What a symbolic size is taken to be.
 _USUAL_BATCH, _USUAL_LENGTH = 16, 4096
@@ -88,10 +88,10 @@ class Layer(NamedTuple):
         return plans.route(*self.call_of(which), gpus.at_hand())
 
 
-def xla_work(layer: Layer, which: Pass, follows: bool = False) -> dict[str, float]:
+def xla_work(layer: Layer, which: Pass, after: Pass | None = None) -> dict[str, float]:
     """What XLA and cuDNN do, by the names of RATES. Arrays count in megabytes.
 
-    A gradient that `follows` XLA's forward pass shares the arrays which that has transposed.
+    A gradient that XLA runs `after` another pass shares the arrays which that has transposed.
     """
     (outs, ins, width), geometry, size = layer.weight.shape, layer.geometry, layer.x.dtype.itemsize
     windows, is_float32, is_dgrad = layer.windows, size == 4, which == Pass.DGRAD
@@ -117,7 +117,7 @@ def xla_work(layer: Layer, which: Pass, follows: bool = False) -> dict[str, floa
         "taps": width > 1,
         "weights": outs * ins * width * size / 1e6,
         "channels first": first,
-        "transposed": 0 if follows else first * (x + y),
+        "transposed": first * {None: x + y, Pass.FPROP: 0, Pass.WGRAD: x}[after],
         "uneven": uneven,
         "padded": uneven * x,
         # It activates y as it transposes it, where the kernels' backward pass reads y once more.
@@ -144,8 +144,9 @@ def xla_work(layer: Layer, which: Pass, follows: bool = False) -> dict[str, floa
 
 
 def _xla_parts(layer: Layer, which: Pass) -> dict[str, float]:
-    follows = which != Pass.FPROP and bool(reason_for_xla(layer, Pass.FPROP))
-    work = xla_work(layer, which, follows)
+    earlier = {Pass.DGRAD: [Pass.FPROP, Pass.WGRAD], Pass.WGRAD: [Pass.FPROP]}.get(which, [])
+    after = next((each for each in earlier if reason_for_xla(layer, each)), None)
+    work = xla_work(layer, which, after)
     return {name: count * RATES[name][which == Pass.WGRAD] for name, count in work.items()}
 
 

@@ -36,6 +36,8 @@ def kernels(function, x, w, dtype=BF16):
         ((32, 16277, 192), (128, 192, 9), BF16, dict(stride=8, padding=4, **NLC), []),
         ((8, 384, 3760), (512, 384, 11), F32, dict(dilation=9, padding=45), ALL),
         ((16, 3000, 384), (384, 384, 3), F32, dict(stride=2, padding=1, **NLC), ALL[2:]),
+        ((4, 128, 62896), (768, 128, 8), BF16, dict(stride=4, padding=3), ALL[:1]),
+        ((8, 512, 1562), (512, 512, 2), F32, dict(stride=2, activation="gelu"), ALL[2:]),
     ],
 )
 def test_the_side_that_is_faster_on_an_h100(x, w, dtype, options, calls):
