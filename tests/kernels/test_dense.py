@@ -171,6 +171,15 @@ def test_one_out_for_each_group(data_format):
     )
 
 
+@multistage
+@pytest.mark.parametrize("data_format", FORMATS)
+@pytest.mark.parametrize("dtype", [BF16, F32], ids=str)
+@pytest.mark.parametrize(("length", "outs"), [(61, 21), (62, 22), (63, 23), (64, 24)])
+def test_activation_of_lines_that_end_within_four_sums(length, outs, dtype, data_format):
+    options = dict(outs=outs, groups=1, dtype=dtype, activation="relu", data_format=data_format)
+    checks.conv1d(2, 8, length, 1, plan="multistage fprop rows=128 threads=128,", **options)
+
+
 @pytest.mark.parametrize("activation", ["silu", "relu", "gelu", "gelu_tanh", ("leaky_relu", 0.1)])
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
 def test_activations(activation, dtype, implementation):

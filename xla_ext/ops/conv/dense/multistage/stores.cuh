@@ -135,14 +135,20 @@ struct Stores {
     const int64_t stride = plan.stores.stride;
     int64_t offset = to.offset + uint32_t(row) * uint64_t(plan.stores.row_stride);
     auto offsets = Pack<float, (kDown ? V : 1)>::load_shared(bias);
-    const auto add_bias = [&](float (&values)[V]) {
+    const auto add_bias = [&](float* values) {
       if constexpr (!kDown) offsets = offsets.load_shared(bias);
       JAX_OPS_UNROLL
       for (int v = 0; v < V; ++v) values[v] += offsets[v * kDown];
       from += pitch, bias += step;
     };
+    const auto read_next = [&](float* values) {
+      const auto sums = Pack<float, V>::load_shared(from);
+      JAX_OPS_UNROLL
+      for (int v = 0; v < V; ++v) values[v] = sums[v];
+      add_bias(values);
+    };
     float values[V];
-    if (!JAX_OPS_LIKELY(!plan.slice_bits && is_bare())) {
+    if (!JAX_OPS_LIKELY(!plan.slice_bits && !p.sources)) {
       SourceValues<Pack<T, V>> loaded[kBatch] = {};
       JAX_OPS_ROLLED
       for (int i = begin, turn = 0; i < end; i += step, offset += stride, ++turn) {
@@ -157,13 +163,29 @@ struct Stores {
       }
       return;
     }
+    // A turn's branches cost as much as a GELU, so it takes four sums, however they are stored.
+    if (!JAX_OPS_LIKELY(p.epilogue.is_bare())) {
+      constexpr int kPacks = 4 / V;
+      JAX_OPS_ROLLED
+      for (int i = begin; i < end; i += kPacks * step, offset += kPacks * stride) {
+        const auto exists = [&](int j) { return j == 0 || i + j * step < end; };
+        float four[4] = {};
+        JAX_OPS_UNROLL
+        for (int j = 0; j < kPacks; ++j) {
+          if (exists(j)) read_next(four + j * V);
+        }
+        const auto store = from_registers<T, V>([&](T* array, auto visit) {
+          JAX_OPS_UNROLL
+          for (int j = 0; j < kPacks; ++j) visit(j, exists(j), array + offset + j * stride);
+        });
+        jax_ops::finish<4>(p.epilogue, four, store, p.y.data, p.preactivation);
+      }
+      return;
+    }
     T* y = static_cast<T*>(p.y.data) + offset;
     JAX_OPS_UNROLL_BY_4
     for (int i = begin; i < end; i += step, y = device::advanced(y, stride * int{sizeof(T)})) {
-      const auto sums = Pack<float, V>::load_shared(from);
-      JAX_OPS_UNROLL
-      for (int v = 0; v < V; ++v) values[v] = sums[v];
-      add_bias(values);
+      read_next(values);
       Pack<T, V>::of(values).store(y);
     }
   }
