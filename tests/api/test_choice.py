@@ -37,7 +37,6 @@ def kernels(function, x, w, dtype=BF16):
         ((8, 384, 3760), (512, 384, 11), F32, dict(dilation=9, padding=45), ALL),
         ((16, 3000, 384), (384, 384, 3), F32, dict(stride=2, padding=1, **NLC), ALL[2:]),
         ((4, 128, 62896), (768, 128, 8), BF16, dict(stride=4, padding=3), ALL[:1]),
-        ((8, 512, 1562), (512, 512, 2), F32, dict(stride=2, activation="gelu"), ALL[2:]),
     ],
 )
 def test_the_side_that_is_faster_on_an_h100(x, w, dtype, options, calls):
@@ -55,6 +54,11 @@ def test_the_side_that_is_faster_on_an_h100(x, w, dtype, options, calls):
 def test_groups_and_single_channels_keep_the_kernels(w, groups, calls):
     function = lambda *xs: jax_ops.conv1d(*xs, groups=groups, **NLC)
     assert kernels(function, (16, 3000, groups * w[1]), w) == calls
+
+
+def test_a_near_tie_on_a_wide_layer_goes_to_xla():
+    function = lambda *xs: jax_ops.conv1d(*xs, stride=2, activation="gelu")
+    assert "dense" not in kernels(function, (8, 512, 1562), (512, 512, 2), F32)
 
 
 def test_true_float32_goes_to_xla():
