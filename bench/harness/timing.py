@@ -68,11 +68,14 @@ def profiled_runs(launch: Thunk, is_flush: Callable[[Any], bool], count: int) ->
         with jax.profiler.trace(folder, profiler_options=options):
             launch()
         runs: list[Launches] = []
+        busy_until = 0
         for event in _device_events(folder):
+            # A dependent launch can start early and wait for the kernel before it.
+            start, busy_until = max(event.start_ns, busy_until), max(event.end_ns, busy_until)
             if is_flush(event):
                 runs.append([])
             else:
-                runs[-1].append((event.name, event.duration_ns / 1000))
+                runs[-1].append((event.name, (busy_until - start) / 1000))
     if len(runs) != count:
         raise RuntimeError(f"the profiler saw {len(runs)} of {count} runs")
     return runs

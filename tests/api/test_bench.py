@@ -171,9 +171,10 @@ def test_device_events_are_shared_out_between_the_thunks(monkeypatch):
     """A stand-in for the profiler, in which each thunk logs its own launches."""
     events = []
 
-    def launch(name, us, module=""):
-        stats = [("hlo_module", module)]
-        events.append(types.SimpleNamespace(name=name, duration_ns=1000 * us, stats=stats))
+    def launch(name, us, module="", gap=1):
+        start = (events[-1].end_ns if events else 0) + 1000 * gap
+        times = {"start_ns": start, "end_ns": start + 1000 * us}
+        events.append(types.SimpleNamespace(name=name, stats=[("hlo_module", module)], **times))
         return jnp.zeros(())
 
     def trace(folder, profiler_options):
@@ -185,15 +186,17 @@ def test_device_events_are_shared_out_between_the_thunks(monkeypatch):
     monkeypatch.setattr(timing, "empty_l2", lambda _: launch("sum", 60, "jit_empty_l2"))
     monkeypatch.setattr(timing, "_device_events", lambda folder: events)
     monkeypatch.setattr(timing.jax.profiler, "trace", trace)
-    two, broken, slow, idle = timing.device_clock(
+    two, broken, slow, idle, early = timing.device_clock(
         [
             lambda: (launch("a", 2), launch("b", 3)),
             lambda: 1 / 0,
             lambda: (time.sleep(0.01), launch("c", 7)),
             lambda: None,
+            lambda: (launch("d", 10), launch("e", 8, gap=-6)),
         ]
     )
     assert two == (5, [("a", 2), ("b", 3)])
+    assert early == (12, [("d", 10), ("e", 2)])
     assert slow.us == 7
     assert [event.name for event in events].count("c") < timing.REPEATS
     assert isinstance(broken, ZeroDivisionError)
