@@ -93,10 +93,18 @@ JAX_OPS_DEVICE void write_shared(void* to, const uint32_t* words) {
   }
 }
 
+// Vectors are written in PTX, since nvcc splits some stores of a `uint4` into words.
 template <int kBytes>
 JAX_OPS_DEVICE void write(void* to, const uint32_t* words) {
-  __builtin_assume(__isGlobal(to));
-  write_shared<kBytes>(to, words);
+  if constexpr (kBytes == 16) {
+    asm volatile("st.global.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(to), "r"(words[0]), "r"(words[1]),
+                 "r"(words[2]), "r"(words[3]));
+  } else if constexpr (kBytes == 8) {
+    asm volatile("st.global.v2.b32 [%0], {%1, %2};" ::"l"(to), "r"(words[0]), "r"(words[1]));
+  } else {
+    __builtin_assume(__isGlobal(to));
+    write_shared<kBytes>(to, words);
+  }
 }
 
 #define JAX_OPS_IF(operand, instruction) \
