@@ -14,9 +14,7 @@ struct BackwardKernel {
   static constexpr int kLeft = Lane::kLeft, kRight = Lane::kRight, kStride = Lane::kStride;
   static constexpr int kPlaces = Lane::kPlaces, kOutputs = Lane::kOutputs;
   static constexpr int kThreads = kBlockThreads;
-  static constexpr int kMinBlocks = kPlaces <= 9 && kIsHalf<T> && !kFused ? 3
-                                    : kPlaces <= 17                       ? 2
-                                                                          : 1;
+  static constexpr int kMinBlocks = kWindowShapes[kShape].backward_blocks(sizeof(T), kFused);
 
   Convolution conv;
   Plan plan;

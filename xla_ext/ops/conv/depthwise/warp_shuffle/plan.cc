@@ -8,10 +8,42 @@ namespace jax_ops::depthwise::warp_shuffle {
 
 namespace {
 
-constexpr int64_t kForwardWarps = 4;
-constexpr int64_t kBackwardWarps = 4;
-constexpr int64_t kForwardPassBytes = 16;  // of one element from each of a warp's passes
-constexpr int64_t kBackwardPasses = 16;
+// Each of a channel's blocks has so many warps.
+struct Share {
+  int64_t warps, blocks;
+};
+
+Share forward_share(const Problem& conv, int64_t passes) {
+  constexpr int64_t kWarps = 4;
+  constexpr int64_t kPassBytes = 16;  // of one element from each of a warp's passes
+  const int64_t each = clamped(passes * conv.instances * conv.channels / kBusyWarps, 1,
+                               kPassBytes / conv.element_bytes);
+  const int64_t warps = least(ceil_div(passes, each), kWarps);
+  return {warps, most<int64_t>(passes / (warps * each), 1)};
+}
+
+// A warp ends by adding up its sums, so it wants many passes, and the waves are few. The costs
+// count the time in which a multiprocessor issues one pass, and are those of an H100.
+Share backward_share(const Problem& conv, const WindowShape& shape, int64_t passes) {
+  constexpr double kPassLatency = 24, kTail = 4, kBlock = 4, kSecondKernel = 30;
+  constexpr int64_t kWarps = kBlockThreads / kWarp, kMostPasses = 64;
+  const int64_t resident = kWarps * shape.backward_blocks(conv.element_bytes, conv.is_fused());
+  std::pair<double, Share> best{INFINITY, {}};
+  for (int64_t warps = 1; warps <= least(kWarps, passes); ++warps) {
+    const int64_t limit = least(ceil_div(passes, warps), conv.max_parts);
+    for (int64_t blocks = least(ceil_div(passes, warps * kMostPasses), limit); blocks <= limit;
+         blocks += ceil_div(blocks, 4)) {
+      const int64_t each = ceil_div(passes, warps * blocks);
+      const int64_t own =
+          ceil_div(conv.instances * conv.channels * blocks, conv.gpu.multiprocessors);
+      const double cost =
+          (each + 1) * (1.0 * own * warps + kPassLatency * ceil_div(own, resident / warps)) +
+          kTail * each + kBlock * own + kSecondKernel * (conv.makes_sums() && blocks > 1);
+      if (cost < best.first) best = {cost, {warps, blocks}};
+    }
+  }
+  return best.second;
+}
 
 std::optional<Plan> plan_of(const Problem& conv) {
   if (conv.channels_last || !is_plain(conv) || (conv.dilation != 1 && conv.has_taps)) return {};
@@ -41,15 +73,8 @@ std::optional<Plan> plan_of(const Problem& conv) {
   plan.slots = conv.batch * slots_per_row;
   plan.passes = ceil_div(plan.slots + plan.gap % 2, kWarp - 2 * plan.halo);
 
-  const int64_t channels = conv.instances * conv.channels;
-  const int64_t each =
-      clamped(plan.passes * channels / kBusyWarps, 1,
-              conv.is_backward() ? kBackwardPasses : kForwardPassBytes / conv.element_bytes);
-  const int64_t warps =
-      least(ceil_div(plan.passes, each), conv.is_backward() ? kBackwardWarps : kForwardWarps);
-  // Rounding down spares a short channel the second kernel.
-  int64_t blocks = most<int64_t>(plan.passes / (warps * each), 1);
-  if (conv.is_backward()) blocks = least(blocks, conv.max_parts);
+  const auto [warps, blocks] = conv.is_backward() ? backward_share(conv, *shape, plan.passes)
+                                                  : forward_share(conv, plan.passes);
   plan.passes_per_block = round_up(ceil_div(plan.passes, blocks), warps);
   plan.deal(conv, conv.channels, ceil_div(plan.passes, plan.passes_per_block));
   plan.slots_per_row = SmallDivider(slots_per_row), plan.grid.threads = warps * kWarp;

@@ -16,6 +16,10 @@ struct WindowShape {
   bool irregular;
 
   constexpr int places() const { return left + right + 1; }
+  // Those of kBlockThreads for which a multiprocessor has registers.
+  constexpr int backward_blocks(int element_bytes, bool is_fused) const {
+    return places() <= 9 && element_bytes == 2 && !is_fused ? 3 : places() <= 17 ? 2 : 1;
+  }
 };
 
 // The first that fits is taken.
