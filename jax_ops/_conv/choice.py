@@ -39,6 +39,7 @@ class Pass(enum.IntEnum):
 
 
 GRADIENTS = Pass.DGRAD, Pass.WGRAD
+_ACTIVATING = (Pass.FPROP, None), (Pass.WGRAD, Pass.FPROP)
 
 
 def usual(instances: int, x: Struct, geometry: Geometry) -> Struct:
@@ -121,7 +122,8 @@ def xla_work(layer: Layer, which: Pass, after: Pass | None = None) -> dict[str, 
         "uneven": uneven,
         "padded": uneven * x,
         # It activates y as it transposes it, where the kernels' backward pass reads y once more.
-        "activated": -y * (first and layer.activated and which == Pass.FPROP),
+        # After that, a kernel for wgrad would need the derivative in the other layout too.
+        "activated": -y * (first and layer.activated and (which, after) in _ACTIVATING),
         # cuDNN copies an array whose channels are not whole vectors.
         "ragged": pads_x or pads_y,
         "ragged 16-bit": (pads_x or pads_y) and not is_float32,

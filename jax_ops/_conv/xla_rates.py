@@ -14,7 +14,7 @@ RATES = {
     "transposed": (0.77, 0.777),
     "uneven": (1.8, 0.576),
     "padded": (0.52, 0.587),
-    "activated": (0.5, 0),
+    "activated": (0.5, 1.25),
     "ragged": (4.3, 2.05),
     "ragged 16-bit": (2.7, 2.77),
     "widened": (1.25, 2.18),
