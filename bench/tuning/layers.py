@@ -105,12 +105,16 @@ class Layer(NamedTuple):
                     dense.Backward(*shared, bias, **own), x, weight, y, x
                 ),
             }
-        return {
+        calls = {
             "fprop": plans.call_of(dense.Dense(*shared, activation), x, weight, bias),
             "dgrad": plans.call_of(dense.InputGradient(*shared, self.length), y, weight, None),
             "wgrad": plans.call_of(dense.WeightGradient(*shared, weight, bias), x, y),
             "backward": plans.call_of(dense.Backward(*shared, bias), x, weight, y),
         }
+        if activation.name:
+            saving = dense.Dense(*shared, activation, saves=True)
+            calls["fprop, saving"] = plans.call_of(saving, x, weight, bias)
+        return calls
 
 
 def _of_case(case: cases.Case) -> Layer:
@@ -193,11 +197,27 @@ def wide(count: int, seed: int) -> Iterator[Layer]:
     yield from map(_of_case, drawn_wide(seed, count))
 
 
+def stems(count: int, seed: int) -> Iterator[Layer]:
+    """Random first layers: few channels to many, with an activation, often on odd rows."""
+    draw = random.Random(seed)
+    for index in range(count):
+        stride, ins = draw.choice([1, 2, 4, 5, 8]), draw.choice([1, 1, 1, 2, 8, 32, 80])
+        outs, results = draw.choice([64, 128, 256, 512, 768]), int(2 ** draw.uniform(23, 26.5))
+        batch = draw.choice([2, 4, 8, 16])
+        width = draw.choice([3, 7]) if stride == 1 else 2 * stride
+        dtype = draw.choice(["float32", "bfloat16"])
+        windows = results // outs // batch // 8 * 8 + draw.choice([0, 1, 3])
+        shape = batch, 1, ins, outs, (windows - 1) * stride + width, width, stride, 1, 0, 0
+        extras = draw.random() < 0.25, True, draw.choice(["gelu", "relu", "silu"])
+        yield Layer(f"{_RANDOM}-stem-{index}", False, dtype, *shape, *extras)
+
+
 KINDS: dict[str, Any] = {
     "plain": lambda count, seed: [*of_benchmark(), *drawn(count, seed)],
     "fused": with_neighbours,
     "long": with_long_filters,
     "wide": wide,
+    "stems": stems,
 }
 
 

@@ -40,6 +40,12 @@ def _with_sources(kernel: _Pass, sums: jax.Array, residual: Any, inputs: Any) ->
 def _unfused_microseconds(kernel: _Pass | Backward, *operands: Any) -> float:
     structs: list[Any] = [x if x is None else struct_of(x) for x in operands]
     try:
+        if (
+            isinstance(kernel, Dense)
+            and kernel.activation.name
+            and not kernel.preference(1, *structs)
+        ):
+            return plans.microseconds(kernel, *structs)  # the choice leaves out the epilogue
         return choice.microseconds(*kernel.which(1, *structs))
     except ValueError:  # no plan meets a wish
         return math.inf

@@ -2,8 +2,19 @@
 // `python -m bench.tuning fit` writes the numbers. To add a rate, give it a guess and fit.
 #pragma once
 
+#include "ops/conv/dense/problem.h"
+
 // clang-format off
 namespace jax_ops::dense {
+
+// What an activation adds to a unit of a family's work, and what it adds to store its input too.
+struct EpilogueRates {
+  double activated, saved;
+
+  double of(const Fprop& p) const {
+    return activated * !p.epilogue.is_bare() + saved * bool(p.preactivation);
+  }
+};
 
 namespace multistage {
 struct Rates {
@@ -11,9 +22,11 @@ struct Rates {
          half_wait = 229;
   double tile = 22.9, conflict = 11.9, by_elements = 2.49, column = 0.41, transpose = 21.8, x_kib = 7.22,
          step_wait = 6.42, element_conflict = 11.4;
-  double scale_tf32 = 0.581, scale_16bit = 0.6, alone = 2.49, byte = 0.0924, scattered = 1.61;
+  double scale_tf32 = 0.581, scale_16bit = 0.6, alone = 2.49, byte = 0.0924, scattered = 1.61,
+         ragged_end = 245;
   double fprop = 8670, fprop_stage = 351, item = 53.5, chunk = 458, sum = 4.17, store = 8.77,
          slow_store = 4.46, vector_line = 0.00145, scalar_line = 0.929, source = 60.3;
+  EpilogueRates epilogue{.activated = 2.99, .saved = 3.62};
   double weight_copy = 374, weight_piece = 24.6, packing = 8720, packed_kib = 6.42, split_k = 1740,
          split_sum = 7.81;
   double wgrad = 8170, wgrad_stage = 535, dy_kib = 0.00272, rounded_kib = 22.9,
@@ -49,6 +62,7 @@ struct Rates {
   double item = 41, producer_item = 204, sum = 2.3, chunk = 173, store = 0.0417, strided_store = 5.97,
          staged_store = 5.78, stored_shared = 0.0462, stored_traffic = 0.000521, short_run = 0.0343,
          store_instruction = 3.4, source_chunk = 538, source_byte = 0.143;
+  EpilogueRates epilogue{.activated = 9.15, .saved = 10.3};
   double packing = 2220, packed_byte = 0.00138, resident_vector = 0.0358, first_weight = 3.06e-05,
          gather_round = 671, gathered_vector = 0.84, gathered_wait = 0.137;
   double cluster = 1790, cluster_sum = 5.25, cluster_block = 2.58;
@@ -71,6 +85,7 @@ struct Rates {
   double tile = 260, job = 292, group_job = 63.5, mask = 2.64, boxed_pair = 8.74, pair = 1.85, line = 5.62;
   double prologue_slot = 0.00131, prologue_tile = 8.34, source_column = 1.77, source_element = 0.00123,
          source_conflict = 12.1;
+  EpilogueRates epilogue{.activated = 22.6, .saved = 6.77};
   double rows = 22.1, column = 0.139, slot = 0.0356, scattered_column = 6.12;
   double fetched_line = 24, stored_line = 26.4, box_line = 1.64, element = 0.000319,
          staged_element = 0.059, shallow = 0.982;
@@ -82,6 +97,7 @@ struct Rates {
   double launch = 7380, weight = 0.13, element = 0.00186, wait = 1500, waited_byte = 0.0339;
   double stage = 132, byte_last = 0.0195, byte_first = 0.0146, step = 10.7, column = 0.52,
          vector_out = 4.47, scalar_out = 9.15, prologue_byte = 0.0577, source_out = 6.23, source_element = 0.00198;
+  EpilogueRates epilogue{.activated = 1.49, .saved = 0.97};
   double wgrad = 7590, wgrad_weight = 0.313, wgrad_tile = 527, wgrad_unit = 327, wgrad_column = 0.649;
 };
 }  // namespace sm90_resident_tf32
@@ -89,6 +105,7 @@ struct Rates {
 namespace single_wave {
 struct Rates {
   double fprop = 4720, wgrad = 5460, backward = 5240, cost = 0.000889, column = 26.2, term = 5.25, rounded = 0.14;
+  EpilogueRates epilogue{.activated = 12.5, .saved = 3.77};
 };
 }  // namespace single_wave
 
@@ -104,6 +121,7 @@ struct Rates {
   Kernel wgrad{.launch = 6990, .start = 130, .item = 1460, .warp = 5.83, .term = 1.13, .addition = 0};
   Kernel backward{.launch = 7920, .start = 99.1, .item = 56.4, .warp = 136, .term = 33.8, .addition = 65.7};
   double byte = 0.000512, partial_sum = 0.0139;
+  EpilogueRates epilogue{.activated = 99.2, .saved = 303};
 };
 }  // namespace few_channels
 

@@ -20,7 +20,9 @@ Work work_of(Gpu gpu, const BasePlan& plan, const Rates& rates, const Rates::Ker
 }  // namespace
 
 Work SpreadFamily::work(const Problem& problem, const Plan& plan, const Rates& k) {
-  return work_of(problem.gpu, plan, k, k.spread, 1, 0);
+  Rates::Kernel own = k.spread;
+  own.warp += k.epilogue.of(problem.fprop);
+  return work_of(problem.gpu, plan, k, own, 1, 0);
 }
 
 Work GatherFamily::work(const Problem& problem, const Plan& plan, const Rates& k) {

@@ -74,6 +74,7 @@ Load storing(const Rates& k, const Fprop& p, const FpropPlan& plan) {
   return {warpgroups_of(plan) * (k.item + k.chunk * chunks + k.sum * shape.tiles * shape.columns) +
           columns * rows / (plan.vector_stores ? 4 : 1) / kWarp *
               (k.store + k.slow_store * slow + k.source * p.sources.count()) +
+          k.epilogue.of(p) * shape.columns * rows / kWarp +
           (last ? rows : columns) * (plan.vector_stores ? k.vector_line : k.scalar_line)};
 }
 
@@ -100,8 +101,13 @@ Work FpropFamily::work(const Problem& problem, const Plan& plan, const Rates& k)
                                      : 0;
   const int64_t items = int64_t{plan.items} * splits,
                 scattered = p.short_phases && !p.y.channels_last() ? p.out_stride - 1 : 0;
+  // Where rows are not whole vectors, adjacent tiles write parts of the same sectors.
+  const double ends = !plan.vector_stores && !p.y.channels_last() && p.out_stride == 1
+                          ? k.ragged_end / (plan.rows * p.element_bytes)
+                          : 0;
   return overlapped(k, problem.gpu, p, plan, k.fprop + packing + reducing,
-                    p.count * p.outs * p.phases * (1 + k.scattered * scattered),
+                    p.count * p.outs * p.phases * (1 + k.scattered * scattered + ends) *
+                        (1 + bool(p.preactivation)),
                     stage * plan.split_stages + storing(k, p, plan),
                     ceil_div(items, problem.gpu.multiprocessors),
                     ceil_div(items, plan.grid.blocks));

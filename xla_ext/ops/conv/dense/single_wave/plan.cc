@@ -189,13 +189,14 @@ void Family::candidates(const Problem& problem, Emit<Plan> emit) {
 
 Traits Family::traits(const Plan& plan) { return {"", {{{"tile", plan.shape}}}}; }
 
-Work Family::work(const Problem&, const Plan& plan, const Rates& k) {
+Work Family::work(const Problem& problem, const Plan& plan, const Rates& k) {
   const int columns = (plan.shape + 1) * kColumnStep,
             terms = most(plan.tasks.front().rows.terms.count, plan.tasks.back().rows.terms.count);
   return {(plan.pass == Pass::kFprop   ? k.fprop
            : plan.pass == Pass::kWgrad ? k.wgrad
                                        : k.backward) +
-          k.cost * plan.cost + k.column * columns + terms * (k.term + k.rounded * columns)};
+          k.cost * plan.cost + (k.column + k.epilogue.of(problem.fprop)) * columns +
+          terms * (k.term + k.rounded * columns)};
 }
 
 }  // namespace jax_ops::dense::single_wave

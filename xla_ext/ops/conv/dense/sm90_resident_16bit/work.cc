@@ -10,7 +10,7 @@ int readings_of(const WgradPlan& c) { return c.shares ? kWgradConsumers : c.jobs
 
 // The instructions of a tile's roles, which share the schedulers. `used` is the share of its row
 // tiles that are not left out.
-double issuing(const Rates& k, const Plan& plan, double used) {
+double issuing(const Rates& k, const Plan& plan, double used, double epilogue) {
   const FpropPlan& p = plan.fprop;
   double work =
       k.job * ceil_div(p.jobs, p.warpgroups) + k.group_job * p.jobs * plan.groups / p.warpgroups;
@@ -25,8 +25,9 @@ double issuing(const Rates& k, const Plan& plan, double used) {
   }
   const Input& last = plan.inputs[plan.has_wgrad];
   if (plan.prologue) work += k.prologue_tile + k.prologue_slot * last.places * last.strips;
-  work += (k.source_column + k.source_conflict * !p.result.unit) * plan.sources.count() *
-          ceil_div(p.jobs, p.warpgroups) * plan.groups * p.columns;
+  work +=
+      ((k.source_column + k.source_conflict * !p.result.unit) * plan.sources.count() + epilogue) *
+      ceil_div(p.jobs, p.warpgroups) * plan.groups * p.columns;
   return k.tile + used * work + k.line * lines;
 }
 
@@ -66,14 +67,14 @@ Work Family::work(const Problem& problem, const Plan& plan, const Rates& k) {
               (spans->boxes ? spans->boxes * spans->box_pitch : runs.length * spans->channels);
     box_lines += runs.count * spans->boxes * spans->box_lines;
   }
-  const double sources = 1.0 * plan.sources.count() * plan.instances.divisor() * plan.batch *
-                         p.result.signal.batch_stride;
+  const double sources = 1.0 * (plan.sources.count() + bool(problem.fprop.preactivation)) *
+                         plan.instances.divisor() * plan.batch * p.result.signal.batch_stride;
   const double memory =
       ((k.element * elements + k.source_element * sources) / tiles + k.staged_element * staged) *
       (plan.depth == 2 ? k.shallow : 1);
   const double weights = plan.groups * p.taps * p.steps_of_tap * kStepChannels * p.columns;
   return {k.launch + plan.has_wgrad * k.wgrad + waves * k.weight * weights +
-              tiles * issuing(k, plan, used),
+              tiles * issuing(k, plan, used, k.epilogue.of(problem.fprop)),
           {tiles * memory, tiles * shared_memory(k, plan, used), tiles * k.box_line * box_lines,
            tiles * copying(k, plan)},
           4};

@@ -15,11 +15,13 @@ Work Family::work(const Problem& problem, const Plan& plan, const Rates& k) {
       terms / kStepTerms * (k.step + k.column * plan.columns) +
       both * (k.wgrad_tile + units * (k.wgrad_unit + k.wgrad_column * plan.columns)) +
       plan.stages * stage +
-      ((plan.whole_vectors ? k.vector_out : k.scalar_out) + k.source_out * p.sources.count()) *
+      ((plan.whole_vectors ? k.vector_out : k.scalar_out) + k.source_out * p.sources.count() +
+       k.epilogue.of(p)) *
           least<int64_t>(plan.columns, p.outs);
   const double waiting = plan.stages * (k.wait + k.waited_byte * plan.stage_bytes) / plan.depth;
-  const double elements = 1.0 * p.instances * p.groups * p.batch *
-                          (p.x.length * p.channels + (1 + both) * p.count * p.outs);
+  const double elements =
+      1.0 * p.instances * p.groups * p.batch *
+      (p.x.length * p.channels + (1 + both + bool(p.preactivation)) * p.count * p.outs);
   const double sources =
       1.0 * p.sources.count() * p.instances * p.groups * p.batch * p.count * p.outs;
   return {

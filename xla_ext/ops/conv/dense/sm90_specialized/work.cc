@@ -104,7 +104,7 @@ Work FpropFamily::work(const Problem& problem, const Plan& plan, const Rates& k)
                is_staged = !out.adjacent;
   const int sources = problem.fprop.sources.count();
   const double issue =
-      k.item + shape.columns * shape.tiles * k.sum +
+      k.item + shape.columns * shape.tiles * (k.sum + k.epilogue.of(problem.fprop)) +
       is_staged * std::ceil(columns / kChunkColumns) * (k.chunk + k.source_chunk * sources) +
       stores * (out.out_stride == 1 || out.adjacent ? k.store : k.strided_store);
   const int first = !out.channels_last,
@@ -134,7 +134,9 @@ Work FpropFamily::work(const Problem& problem, const Plan& plan, const Rates& k)
   const double matrices = plan.items / (plan.window_tiles.divisor() * plan.column_tiles.divisor());
   // The tiles of long and of short phases write parts of the same sectors.
   const double written = k.written + k.scattered * first * (shorter > 0) * (out.out_stride - 1);
-  const double memory = matrices * (elements_of(plan.x) + written * plan.windows * all_columns) *
+  const double memory = matrices *
+                        (elements_of(plan.x) + written * plan.windows * all_columns *
+                                                   (1 + bool(problem.fprop.preactivation))) *
                         size * k.byte / problem.gpu.multiprocessors;
   const double all = cluster > 1
                          ? ceil_div(plan.grid.blocks, clustered(problem.gpu, device::kMaxCluster))
