@@ -149,7 +149,7 @@ class Dense(_Dense):
 
     def plain(self, x: jax.Array, weight: jax.Array, bias: Any, *sources: Any) -> Arrays:
         def affine(x: jax.Array, weight: jax.Array, bias: Any) -> jax.Array:
-            return plain.add_bias(self.linear(x, weight), bias, self.geometry)
+            return plain.add_dense_bias(self.linear(x, weight), bias, self.geometry)
 
         before = plain.in_working_type(affine, self.prologue(x, *sources), weight, bias)
         return [

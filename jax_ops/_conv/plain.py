@@ -62,6 +62,16 @@ def add_bias(y: jax.Array, bias: jax.Array | None, geometry: Geometry) -> jax.Ar
     return y if bias is None else y + geometry.per_channel(bias.astype(y.dtype))
 
 
+def add_dense_bias(y: jax.Array, bias: jax.Array | None, geometry: Geometry) -> jax.Array:
+    """Given a float32 bias, cuDNN is 2 to 7 times slower on about one wide layer in twenty.
+
+    XLA does not hand it a subtraction. With channels first, that joins y's transposition for free.
+    """
+    if bias is None or y.dtype != jnp.float32 or geometry.channels_last:
+        return add_bias(y, bias, geometry)
+    return y - geometry.per_channel(-bias.astype(y.dtype))
+
+
 def breaks_groups(*arrays: jax.Array) -> bool:
     """Whether XLA may mishandle the weight gradient of a convolution with groups.
 

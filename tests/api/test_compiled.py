@@ -116,3 +116,15 @@ def test_a_gather_would_be_seen():
     x, w = np.zeros((2, 8, 64), F32), np.zeros((8, 8, 3), F32)
     layer = lambda x, w: jax_ops.conv1d(x, w, implementation="cuda")
     assert compiled.count(compiled.final_hlo(layer, x, w, specs=[P(None, "b"), P()]), "all-gather")
+
+
+def test_cudnn_gets_no_float32_bias_that_a_transposition_can_add():
+    def calls(data_format):
+        layer = lambda *xs: jax_ops.conv1d(*xs, data_format=data_format, implementation="xla")
+        arrays = (
+            jax.ShapeDtypeStruct(shape, F32) for shape in [(8, 384, 384), (512, 384, 3), (512,)]
+        )
+        return compiled.final_hlo(layer, *arrays)
+
+    assert "convBiasActivationForward" in calls("NLC")
+    assert "__cudnn$convForward" in calls("NCL")
