@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import jax_ops
 from jax_ops._core.plans import forcing
-from tests import checks, reference
+from tests import checks, fused, reference
 from tests.support import (
     BF16,
     F16,
@@ -193,6 +193,13 @@ def test_a_nan_stays_in_its_row_where_rows_share_a_vector(dtype, length):
 
     checks.conv1d_some([x, w], (0, 1), padding=(4, 4), groups=19)
     checks.conv1d_some([x, w], (0,), draw_dy, padding=(4, 4), groups=19)
+
+
+@pytest.mark.forcing("warp_shuffle")
+@pytest.mark.parametrize("length", [*range(200, 2000, 240), 9000])
+@pytest.mark.parametrize("input_activation", [None, "snake"])
+def test_any_number_of_warps_and_blocks_share_a_channels_sums(input_activation, length):
+    fused.conv1d(1, 3, length, 5, padding=(2, 2), input_activation=input_activation, dtype=F32)
 
 
 @pytest.mark.parametrize("data_format", FORMATS)

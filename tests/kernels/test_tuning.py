@@ -26,7 +26,8 @@ def test_little_time_is_lost_on_layers_held_out_of_the_fit(is_depthwise):
 
 
 def test_no_layer_of_the_benchmark_gets_a_poor_plan():
-    own = [r for r in records() if not r.layer.is_random and r.call in ("fprop", "backward")]
+    passes = "fprop", "fprop, saving", "backward"
+    own = [r for r in records() if not r.layer.is_random and r.call in passes]
     assert max(fit.losses(own)) < 1.12
 
 
