@@ -24,7 +24,9 @@ def wish(seed):
 def test_any_shape(data_format, data):
     pick = lambda *values: data.draw(st.sampled_from(values))
     groups, width, dilation = pick(1, 1, 2), pick(1, 2, 3, 4, 7, 13), pick(1, 1, 2, 3, 9)
-    dilation *= pick(1, 1, 30) if data_format == "NLC" else 1  # the taps then lie apart
+    stride = pick(1, 1, 2, 3, 4, 8)
+    # The taps then lie apart, and at a stride of 8 no stage has room for them.
+    dilation *= pick(1, 1, 30) if data_format == "NLC" and stride < 8 else 1
     checks.conv1d(
         pick(1, 2, 5),
         groups * pick(24, 32, 36, 64, 100, 132),
@@ -34,7 +36,7 @@ def test_any_shape(data_format, data):
         groups=groups,
         parameter_dtype=pick(F32, F32, BF16),
         data_format=data_format,
-        stride=pick(1, 1, 2, 3, 4, 8),
+        stride=stride,
         dilation=dilation,
         padding=(pick(-2, 0, 1, 2, 3, 40), pick(-1, 0, 1, 19)),
         bias=pick(True, False),
@@ -48,6 +50,13 @@ def test_any_shape(data_format, data):
 def test_rows_shorter_than_a_step(length, padding, data_format):
     options = dict(outs=32, groups=1, padding=padding, data_format=data_format, plan=wish(1))
     checks.conv1d(7, 28, length, 3, **options)
+
+
+@pytest.mark.parametrize(("width", "stride", "dilation"), [(3, 8, 9), (16, 8, 1), (3, 4, 60)])
+def test_windows_that_fill_a_stage(width, stride, dilation, data_format):
+    dilation = dilation if data_format == "NLC" else min(dilation, 9)
+    options = dict(outs=96, groups=1, data_format=data_format, plan=wish(1))
+    checks.conv1d(2, 100, 300, width, stride=stride, dilation=dilation, **options)
 
 
 @pytest.mark.parametrize("shrunk", [False, True])

@@ -102,13 +102,15 @@ int count_octets(const WgradPlan& plan) {
 void list_plans(WgradPlan plan, const Problem& problem, Emit<WgradPlan> emit) {
   const Wgrad& c = problem.wgrad;
   const int units = least(plan.units, 4 * plan.consumers);
-  const int64_t reach = (c.taps - 1) * c.dilation, usual = kUsualWindows * c.stride;
-  plan.taps_apart = c.x.channels_last() && (reach + usual > kMostPositions ||
-                                            count_octets(plan) * (reach + usual) > units * usual);
-  const int octets = plan.taps_apart ? units : count_octets(plan);
+  const int64_t reach = (c.taps - 1) * c.dilation,
+                usual = least<int64_t>(kUsualWindows * c.stride, kMostPositions / 2);
+  const int octets = count_octets(plan);
   const auto fits = [&](int64_t steps) {
-    return plan_stages(plan, c, octets, steps * kStepWindows, problem.gpu);
+    return plan_stages(plan, c, plan.taps_apart ? units : octets, steps * kStepWindows,
+                       problem.gpu);
   };
+  plan.taps_apart = c.x.channels_last() && (reach + usual > kMostPositions ||
+                                            octets * (reach + usual) > units * usual || !fits(1));
   const int64_t all_steps = ceil_div(c.count, kStepWindows),
                 most_steps =
                     largest(least<int64_t>(all_steps, kMostPositions / kStepWindows), fits);
