@@ -41,7 +41,8 @@ inline constexpr double kGeluLinear = 1.5957691216057308, kGeluCubic = 0.044715 
 // Calls each(function) with the activation as a function of a V.
 template <typename V, typename Each>
 JAX_OPS_DEVICE void visit_activation(Activation::Kind kind, V slope, Each each) {
-  if (kind == Activation::kNone) return;
+  // As an equality this would join the others' jump table, and cost a bare call three branches.
+  if (int(kind) <= Activation::kNone) return;
   if (kind == Activation::kSilu) {
     each([](V x) { return x * sigmoid(x); });
   } else if (kind == Activation::kLeakyRelu) {
