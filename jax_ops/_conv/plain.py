@@ -63,7 +63,7 @@ def add_bias(y: jax.Array, bias: jax.Array | None, geometry: Geometry) -> jax.Ar
 
 
 def add_dense_bias(y: jax.Array, bias: jax.Array | None, geometry: Geometry) -> jax.Array:
-    """Given a float32 bias, cuDNN is 2 to 7 times slower on about one wide layer in twenty.
+    """Given a float32 bias, cuDNN is 2 to 7 times slower on 6 of 76 random wide layers.
 
     XLA does not hand it a subtraction. With channels first, that joins y's transposition for free.
     """
