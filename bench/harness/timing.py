@@ -121,8 +121,19 @@ def one_by_one(
     return samples
 
 
+def _median(samples: Sequence[Sample | Exception]) -> Sample | Exception:
+    times = [sample.us for sample in samples if isinstance(sample, Sample)]
+    failures = (sample for sample in samples if isinstance(sample, Exception))
+    return next(failures, None) or Sample(statistics.median(times))
+
+
 def wall_clock(thunks: Sequence[Thunk]) -> list[Sample | Exception]:
-    return one_by_one(wall_time, thunks)
+    """The thunks take turns, in both orders, since a GPU slows as it warms up."""
+    turns = [
+        one_by_one(functools.partial(wall_time, repeats=1), thunks[::step])[::step]
+        for step in itertools.islice(itertools.cycle((1, -1)), REPEATS)
+    ]
+    return [_median(own) for own in zip(*turns, strict=True)]
 
 
 def device_clock(thunks: Sequence[Thunk]) -> list[Sample | Exception]:
