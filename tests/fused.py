@@ -77,13 +77,17 @@ def conv1d(
     split=None,
     beta=True,
     transposed=False,
+    skip=False,
     implementation="cuda",
     plan=None,
     wanted=None,
     padding=(0, 0),
     **options,
 ):
-    """x has `spare` channels more than the convolution's input needs. Depthwise by default."""
+    """x has `spare` channels more than the convolution's input needs. Depthwise by default.
+
+    With `skip`, the x that the layer hands on is a result too.
+    """
     outs, groups = outs or channels, groups or channels
     exact = (
         input_activation in EXACT and activation in EXACT and options.get("padding_mode") is None
@@ -139,6 +143,9 @@ def conv1d(
         if isinstance(value, slice):
             gradients["x"][:, value] += gradients[name]
 
+    dskip = draw(10, x.shape, dtype) if skip else None
+    gradients["x"] += wide(dskip) if skip else 0
+
     turn = lambda a: a.swapaxes(1, 2) if data_format == "NLC" and a.ndim == 3 else a
 
     def function(chosen):
@@ -157,13 +164,17 @@ def conv1d(
             implementation=implementation,
             **{name: value for name, value in named.items() if value is not None},
             **options,
+            **({"return_input": True} if skip else {}),
         )
+        ys, handed = ys if skip else (ys, None)
         assert split is None or [turn(part).shape[1] for part in ys] == list(split)
-        return jnp.concatenate(list(map(turn, jax.tree.leaves(ys))), 1)
+        return jnp.concatenate(list(map(turn, jax.tree.leaves(ys))), 1), jax.tree.map(turn, handed)
 
     chosen = {name: a for name, a in arrays.items() if wanted is None or name in wanted}
     with allowing(dtype), forcing_if_named(plan):
-        actual, (found,) = value_and_gradients(function, [chosen], dy)
+        (actual, handed), (found,) = value_and_gradients(function, [chosen], (dy, dskip))
+    if skip:
+        assert_exact(handed, x, dtype)
     # u and its cotangent are rounded, and so is whatever passes between a kernel and plain JAX.
     is_dense = groups != channels or outs > channels == 1
     error = 2 * max(float(jnp.finfo(dtype).eps), 2.0**-10 * (is_dense and dtype.itemsize < 8))

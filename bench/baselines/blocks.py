@@ -145,11 +145,9 @@ def smooth_snake(ops: Ops, x: Any, alpha: Any, beta: Any) -> Any:
 def _bigvgan() -> Block:
     def direct(x: jax.Array, *snake: jax.Array) -> Any:
         taps = jnp.asarray(_low_pass(192), x.dtype)
-        padded = jnp.pad(x, [(0, 0), (0, 0), (5, 5)], "edge")
-        y = jax_ops.conv_transpose1d(padded, 2 * taps, stride=2, padding=15, groups=192)
-        ends: dict[str, Any] = {"padding": (5, 6), "padding_mode": "replicate"}
-        activation = ("snake", *snake)
-        return jax_ops.conv1d(y, taps, stride=2, groups=192, input_activation=activation, **ends)
+        layer: dict[str, Any] = {"stride": 2, "groups": 192, "padding_mode": "replicate"}
+        y = jax_ops.conv_transpose1d(x, 2 * taps, padding=5, **layer)
+        return jax_ops.conv1d(y, taps, padding=(5, 6), input_activation=("snake", *snake), **layer)
 
     shapes: list[Sequence[int]] = [[8, 192, 16384], (192,), (192,)]
     return Block(smooth_snake, direct, shapes, 82, 380, data_format="NCL", is_depthwise=True)
@@ -185,7 +183,7 @@ def _unit(
         conv: Callable[..., Any] = jax_ops.conv1d
         named: Any = (activation, 0.1) if activation == "leaky_relu" else activation
         before: Any = [(activation, alpha) for alpha in parameters[4:]] or [named] * 2
-        y = conv(x, *parameters[:2], input_activation=before[0], **first)
+        y, x = conv(x, *parameters[:2], input_activation=before[0], return_input=True, **first)
         return conv(y, *parameters[2:4], input_activation=before[1], residual=x, **second)
 
     filters = [part for width in widths for part in ((channels, channels, width), (channels,))]
@@ -201,7 +199,9 @@ def _wavegan() -> Block:
         return x + ops.conv(gated, *filters[2:])
 
     def direct(x: jax.Array, condition: jax.Array, *filters: jax.Array) -> Any:
-        y = jax_ops.conv1d(x, *filters[:2], dilation=8, padding=8, residual=condition)
+        y, x = jax_ops.conv1d(
+            x, *filters[:2], dilation=8, padding=8, residual=condition, return_input=True
+        )
         values, gates = jnp.split(y, 2, 1)
         return jax_ops.conv1d(jnp.tanh(values) * jax.nn.sigmoid(gates), *filters[2:], residual=x)
 

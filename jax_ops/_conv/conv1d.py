@@ -9,7 +9,7 @@ from jax.typing import ArrayLike
 from jax_ops._conv import arguments as checks
 from jax_ops._conv import keywords
 from jax_ops._conv.geometry import Geometry
-from jax_ops._conv.layer import JNP_MODES, Layer
+from jax_ops._conv.layer import Layer
 from jax_ops._conv.mesh import convolve
 from jax_ops._conv.precision import precision_of
 from jax_ops._conv.stream import convolve_chunk
@@ -47,6 +47,7 @@ def conv1d(
     bias: ArrayLike | None = ...,
     *,
     return_state: Literal[False] = ...,
+    return_input: Literal[False] = ...,
     split: None = ...,
     **options: Any,
 ) -> jax.Array: ...
@@ -59,6 +60,7 @@ def conv1d(
     bias: ArrayLike | None = ...,
     *,
     return_state: Literal[True],
+    return_input: Literal[False] = ...,
     split: None = ...,
     **options: Any,
 ) -> tuple[jax.Array, jax.Array]: ...
@@ -70,7 +72,7 @@ def conv1d(
     weight: ArrayLike,
     bias: ArrayLike | None = ...,
     *,
-    split: int | Sequence[int],
+    split: int | Sequence[int] | None = ...,
     **options: Any,
 ) -> Any: ...
 
@@ -95,6 +97,7 @@ def conv1d(  # type: ignore[misc]
     split: int | Sequence[int] | None = None,
     initial_state: ArrayLike | None = None,
     return_state: bool = False,
+    return_input: bool = False,
     precision: jax.lax.PrecisionLike = None,
     implementation: str | None = "auto",
 ) -> Any:
@@ -123,6 +126,8 @@ def conv1d(  # type: ignore[misc]
       initial_state: the values of `u` before this chunk, in `x`'s layout and type. They stand in
         for the padding, which must be on the left alone.
       return_state: if true, the result is `(y, state)`, and `L` must be a multiple of `stride`.
+      return_input: if true, `x` is one more result, the last. Use that one for a path around
+        the layer, and the backward kernel adds the path's gradient.
       precision: as in `lax.conv_general_dilated`. Depthwise convolutions never round an operand.
       implementation: `"auto"`, `"cuda"` or `"xla"`.
 
@@ -154,26 +159,23 @@ def conv1d(  # type: ignore[misc]
     dilation = checks.step("conv1d", "dilation", dilation)
     length = x.shape[-2 if data_format == "NLC" else -1]
     low, high = _sides(checks.padding_of("conv1d", padding), length, (width - 1) * dilation, stride)
-    padding_mode = arguments.option("conv1d", "padding_mode", padding_mode, JNP_MODES)
-    if padding_mode != "zeros" and length == 0 and max(low, high) > 0 and initial_state is None:
-        raise ValueError(
-            f'conv1d: padding_mode="{padding_mode}" has nothing to repeat in x of shape '
-            f'{x.shape}. Use "zeros".'
-        )
     layer = Layer(
         Geometry(stride, dilation, low, high, data_format == "NLC"),
         groups,
         checks.activation_of("conv1d", activation),
         precision_of("conv1d", precision),
         arguments.implementation_of("conv1d", implementation),
-        padding_mode=padding_mode,
-        added=(0, 0) if padding_mode == "zeros" else (max(low, 0), max(high, 0)),
+        **reader.padding(padding_mode, low, high, initial_state),
     )
     neighbours = reader.output(gate, residual, split, out_channels, layer.out_length(length, width))
     return_state = arguments.flag("conv1d", "return_state", return_state)
+    return_input = arguments.flag("conv1d", "return_input", return_input)
     if initial_state is None and not return_state:
-        return convolve(layer, x, weight, bias, neighbours)[0]
+        hands_on = return_input and neighbours.input_slice is None
+        y, handed = convolve(layer, x, weight, bias, neighbours.replace(hands_on=hands_on))
+        return (y, handed if hands_on else x) if return_input else y
     _check_stream(layer, (width - 1) * dilation, length, return_state)
     state = reader.state(initial_state, group_channels * groups, low, "padding")
     y, state = convolve_chunk(layer, low, return_state, x, weight, bias, neighbours, state)
-    return (y, state) if return_state else y
+    others = [state] * return_state + [x] * return_input
+    return (y, *others) if others else y

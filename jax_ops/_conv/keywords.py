@@ -7,6 +7,7 @@ import numpy as np
 
 from jax_ops._conv import arguments as checks
 from jax_ops._conv.geometry import Activation
+from jax_ops._conv.layer import JNP_MODES
 from jax_ops._conv.neighbours import Neighbours, Span
 from jax_ops._core import arguments
 from jax_ops._split import sizes_of
@@ -29,6 +30,18 @@ class Reader:
     def state(self, value: Any, channels: int, kept: int, count: str) -> Any:
         shape = self._signal_shape(channels, kept)
         return checks.state_of(self.function, value, self.x, shape, f"{count} = {kept}")
+
+    def padding(self, mode: Any, low: int, high: int, state: Any) -> dict[str, Any]:
+        """The fields of a `Layer` whose windows reach so far past the ends of x."""
+        mode = arguments.option(self.function, "padding_mode", mode, JNP_MODES)
+        added = (0, 0) if mode == "zeros" else (max(low, 0), max(high, 0))
+        length = self.x.shape[-2 if self.data_format == "NLC" else -1]
+        if any(added) and length == 0 and state is None:
+            raise ValueError(
+                f'{self.function}: padding_mode="{mode}" has nothing to repeat in x of shape '
+                f'{self.x.shape}. Use "zeros".'
+            )
+        return {"padding_mode": mode, "added": added}
 
     def _signal_shape(self, channels: int, length: int) -> tuple[int, ...]:
         inner = (length, channels) if self.data_format == "NLC" else (channels, length)

@@ -58,6 +58,7 @@ def conv_transpose1d(  # type: ignore[misc]
     dilation: int | Sequence[int] = 1,
     groups: int = 1,
     data_format: str = "NCL",
+    padding_mode: str = "zeros",
     input_activation: str | tuple[Any, ...] | None = None,
     activation: str | tuple[str, float] | None = None,
     residual: ArrayLike | slice | None = None,
@@ -77,6 +78,8 @@ def conv_transpose1d(  # type: ignore[misc]
         `"causal"` give a length of `L * stride`; the second trims on the right alone.
       output_padding: positions added on the right, fewer than `stride` or `dilation`.
       groups: divides `C`.
+      padding_mode: how `x` goes on past its ends: `"zeros"`, `"reflect"`, `"replicate"` or
+        `"circular"`. The output's length stays the same.
       data_format, input_activation, activation, residual, precision: as in `conv1d`.
       initial_state: the `(K - 1) * dilation // stride` inputs before this chunk, after their
         activation, in `x`'s layout and type. It needs `padding="causal"`.
@@ -115,7 +118,8 @@ def conv_transpose1d(  # type: ignore[misc]
             f"{_NAME}: output_padding={extra} must be less than stride={stride} or "
             f"dilation={dilation}."
         )
-    excess = (width - 1) * dilation + 1 - stride
+    reach = (width - 1) * dilation
+    excess = reach + 1 - stride
     low, high = _trims(sides, excess)
     whole = x.shape[-2 if data_format == "NLC" else -1] * stride + excess + extra
     if whole < low + high:
@@ -131,6 +135,9 @@ def conv_transpose1d(  # type: ignore[misc]
         precision_of(_NAME, precision),
         arguments.implementation_of(_NAME, implementation),
         transposed=True,
+        **reader.padding(
+            padding_mode, (reach - low) // stride, (reach - geometry.high) // stride, initial_state
+        ),
     )
     neighbours = reader.output(None, residual, None, outs * groups, whole - low - high)
     return_state = arguments.flag(_NAME, "return_state", return_state)
@@ -138,7 +145,7 @@ def conv_transpose1d(  # type: ignore[misc]
         return convolve(layer, x, weight, bias, neighbours)[0]
     if (low, high - extra) != (0, excess):
         raise ValueError(f'{_NAME}: a state needs padding="causal", got {padding!r}.')
-    kept = (width - 1) * dilation // stride
+    kept = reach // stride
     state = reader.state(initial_state, channels, kept, "(width - 1) * dilation // stride")
     y, state = convolve_chunk(layer, kept, return_state, x, weight, bias, neighbours, state)
     return (y, state) if return_state else y

@@ -1,5 +1,6 @@
 """conv_transpose1d."""
 
+import functools
 import re
 
 import hypothesis
@@ -10,7 +11,7 @@ import pytest
 
 import jax_ops
 from tests import checks
-from tests.support import BF16, F32, FLOATS, cuda_text, custom_calls, integers
+from tests.support import BF16, F32, FLOATS, cuda_text, custom_calls, integers, value_and_gradients
 
 
 @pytest.mark.parametrize("depthwise", [False, True])
@@ -43,6 +44,43 @@ def test_any_shape(depthwise, implementation, data):
         data_format=data.draw(st.sampled_from(["NCL", "NLC"])),
         implementation=implementation,
     )
+
+
+@pytest.mark.usefixtures("unpadded")
+@hypothesis.given(data=st.data())
+def test_padding_modes_are_those_of_a_padded_input(implementation, data):
+    pick = lambda *values: data.draw(st.sampled_from(values))
+    mode, name = pick(("reflect", "reflect"), ("replicate", "edge"), ("circular", "wrap"))
+    stride, groups, length, width = pick(1, 2, 3), pick(1, 4), pick(6, 20, 400), pick(1, 4, 5)
+    low, high, more = pick(-1, 0, 3), pick(0, 2), 12
+    conv = functools.partial(
+        jax_ops.conv_transpose1d,
+        stride=stride,
+        dilation=pick(1, 2),
+        groups=groups,
+        output_padding=pick(0, stride - 1),
+    )
+    ours = functools.partial(
+        conv, padding=(low, high), padding_mode=mode, implementation=implementation
+    )
+
+    def padded(x, w):
+        x = jax.numpy.pad(x, [(0, 0), (0, 0), (more, more)], name)
+        return conv(x, w, padding=(low + more * stride, high + more * stride), implementation="xla")
+
+    inputs = [integers(0, (2, 4, length)), integers(1, (4, 1, width))]
+    dy = integers(2, jax.eval_shape(padded, *inputs).shape)
+    actual = value_and_gradients(ours, inputs, dy)
+    jax.tree.map(np.testing.assert_array_equal, actual, value_and_gradients(padded, inputs, dy))
+
+
+def test_a_stream_begins_with_its_padding_mode(implementation):
+    x, w = integers(0, (2, 4, 12)), integers(1, (4, 3, 6))
+    options = dict(padding="causal", padding_mode="replicate", implementation=implementation)
+    conv = functools.partial(jax_ops.conv_transpose1d, weight=w, stride=2, **options)
+    first, state = conv(x[..., :1], return_state=True)
+    rest = conv(x[..., 1:], initial_state=state)
+    np.testing.assert_array_equal(np.concatenate([first, rest], 2), conv(x))
 
 
 @pytest.mark.parametrize("dtype", [BF16, F32], ids=str)
