@@ -15,7 +15,7 @@ from jax_ops._core.extension import native
 
 RATES = pathlib.Path(__file__).parents[2] / "xla_ext/ops/conv/rates.h"
 _NUMBER = re.compile(r"(?<![\w.])\d[\d.]*(?:e[-+]?\d+)?")
-_OF_NEIGHBOURS = re.compile(r"\b(source|prologue)\w* = $")
+_OF_NEIGHBOURS = re.compile(r"\b(source|prologue|pullback)\w* = $")
 # A rate that the measurements say little about stays near what it was.
 _INERTIA = 0.25
 # A pick depends on the errors within a call, and the benchmark's layers are the ones people run.

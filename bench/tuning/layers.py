@@ -99,20 +99,28 @@ class Layer(NamedTuple):
                 "dgrad, activated": plans.call_of(dgrad, y, weight, None, None, x),
                 "dgrad, both": plans.call_of(dgrad, y, weight, None, x, x),
                 "backward, activated": plans.call_of(
-                    dense.Backward(*shared, bias, **own), x, weight, y, None
+                    dense.Backward(*shared, bias, **own), x, weight, y, None, None
                 ),
                 "backward, both": plans.call_of(
-                    dense.Backward(*shared, bias, **own), x, weight, y, x
+                    dense.Backward(*shared, bias, **own), x, weight, y, x, None
+                ),
+                "backward, pulled back": plans.call_of(
+                    dense.Backward(*shared, bias, activation=own["input_activation"]),
+                    x,
+                    weight,
+                    y,
+                    None,
+                    y,
                 ),
             }
         calls = {
-            "fprop": plans.call_of(dense.Dense(*shared, activation), x, weight, bias),
+            "fprop": plans.call_of(dense.Dense(*shared, activation=activation), x, weight, bias),
             "dgrad": plans.call_of(dense.InputGradient(*shared, self.length), y, weight, None),
             "wgrad": plans.call_of(dense.WeightGradient(*shared, weight, bias), x, y),
             "backward": plans.call_of(dense.Backward(*shared, bias), x, weight, y),
         }
         if activation.name:
-            saving = dense.Dense(*shared, activation, saves=True)
+            saving = dense.Dense(*shared, activation=activation, saves=True)
             calls["fprop, saving"] = plans.call_of(saving, x, weight, bias)
         return calls
 

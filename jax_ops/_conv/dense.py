@@ -32,6 +32,7 @@ from jax_ops._core.reduce import sum_to
 from jax_ops._core.zeros import zeros_like
 
 _WEIGHT, _BIAS = (None, None, None), (None,)
+_DERIVATIVE = "the derivative of activation"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,6 +45,8 @@ class _Dense(Kernel):
     geometry: Geometry
     groups: int
     precision: Precision
+    # Of y. A backward call takes dy back through it.
+    activation: Activation = dataclasses.field(default=Activation(), kw_only=True)
     # Whether this is a transposed convolution, or one of its gradients.
     upsamples: bool = dataclasses.field(default=False, kw_only=True)
     # Whether this is a gradient of a convolution with an activation.
@@ -67,7 +70,7 @@ class _Dense(Kernel):
 
     def attributes(self, *operands: Struct | None) -> dict[str, Any]:
         own = {"sets": self.groups, "exact": self.precision.is_exact}
-        return self.geometry.attributes(Activation()) | self.input_activation.as_input() | own
+        return self.geometry.attributes(self.activation) | self.input_activation.as_input() | own
 
     def can_share(self, slot: int) -> bool:
         return slot < 3
@@ -121,7 +124,6 @@ def bias_gradient(run: Run, dy: jax.Array, geometry: Geometry, bias: Struct) -> 
 class Dense(_Dense):
     target = "jax_ops_dense_v1"
 
-    activation: Activation = Activation()  # noqa: RUF009
     saves: bool = False  # also gives the activation's input
 
     def signature(self, x: Struct, weight: Struct, bias: Any, *sources: Any) -> Signature:
@@ -132,9 +134,6 @@ class Dense(_Dense):
             [self.signal, _WEIGHT, _BIAS, *[self.signal] * len(sources)],
             [y, y if self.saves else None],
         )
-
-    def attributes(self, *operands: Struct | None) -> dict[str, Any]:
-        return {**super().attributes(), **self.geometry.attributes(self.activation)}
 
     def layer(self, instances: int, x: Struct, weight: Struct) -> Layer:
         return (
@@ -178,7 +177,7 @@ class Dense(_Dense):
     def through_activation(self, before: Any, dy: jax.Array) -> jax.Array:
         if before is None:
             return dy
-        return beside("the derivative of activation", _pulled_back, self.activation, before, dy)
+        return beside(_DERIVATIVE, _pulled_back, self.activation, before, dy)
 
     def gradients(
         self, run: Run, x: jax.Array, weight: jax.Array, dy: jax.Array, wanted: Arrays
@@ -300,7 +299,10 @@ class WeightGradient(_Dense):
 
 @dataclasses.dataclass(frozen=True)
 class Backward(_Dense):
-    """Takes (x, weight, dy, residual?), and gives what `InputGradient` and `WeightGradient` do."""
+    """Takes (x, weight, dy), and gives what `InputGradient` and `WeightGradient` do.
+
+    It may go on with (residual?, before?). With `before`, dy first goes through `activation`.
+    """
 
     target = "jax_ops_dense_backward_v1"
 
@@ -313,17 +315,21 @@ class Backward(_Dense):
         )
 
     def can_share(self, slot: int) -> bool:
-        return super().can_share(slot) and not (slot == 0 and self.input_activation.name)
+        activation = {0: self.input_activation, 2: self.activation}.get(slot, Activation())
+        return super().can_share(slot) and not activation.name
 
-    def signature(self, x: Struct, weight: Struct, dy: Struct, *residual: Any) -> Signature:
+    def fused(self, *filled: bool) -> Sequence[str]:
+        return [*super().fused(*filled), *[_DERIVATIVE] * bool(self.activation.name)]
+
+    def signature(self, x: Struct, weight: Struct, dy: Struct, *sources: Any) -> Signature:
         sums = self.halves(x, weight)[1].signature(x, dy).results
         return Signature(
-            [self.signal, _WEIGHT, *[self.signal] * (1 + len(residual))],
+            [self.signal, _WEIGHT, *[self.signal] * (1 + len(sources))],
             [Result(*x, self.signal), *sums],
         )
 
     def workspace(
-        self, instances: int, x: Struct, weight: Struct, dy: Struct, *residual: Any
+        self, instances: int, x: Struct, weight: Struct, dy: Struct, *sources: Any
     ) -> int:
         first, second = self.halves(x, weight)
         return max(first.workspace(instances, dy, weight, None), second.workspace(instances, x, dy))
@@ -331,8 +337,16 @@ class Backward(_Dense):
     def which(self, instances: int, x: Struct, weight: Struct, dy: Struct) -> tuple[Layer, Pass]:
         return self.layer(instances, x, weight), Pass.BACKWARD
 
-    def plain(self, x: jax.Array, weight: jax.Array, dy: jax.Array, residual: Any = None) -> Arrays:
+    def plain(
+        self,
+        x: jax.Array,
+        weight: jax.Array,
+        dy: jax.Array,
+        residual: Any = None,
+        before: Any = None,
+    ) -> Arrays:
         first, second = self.halves(x, weight)
+        dy = dy if before is None else _pulled_back(self.activation, before, dy)
         dx = self.with_sources(first.plain(dy, weight, None)[0], residual, x)
         return [dx, *second.plain(self.prologue(x), dy)]
 

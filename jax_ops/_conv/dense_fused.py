@@ -1,4 +1,4 @@
-"""A dense or transposed layer with an activation before it, a residual, or a path around it.
+"""A dense or transposed layer with an activation on either side, a residual, or a path around it.
 
 Each pass takes in what the selector expects to cost less than a pass of XLA's.
 """
@@ -142,29 +142,44 @@ class FusedDense(Kernel):
         apart = sum(choice.microseconds(layer, which) for which in choice.GRADIENTS)
         return apart - choice.microseconds(layer, choice.Pass.BACKWARD)
 
+    def backward_microseconds(self, x: Any, weight: Any, dy: Any, skip: Any) -> tuple[float, float]:
+        """From the cotangent of the sums on: in one fused call, and with XLA's passes."""
+        kernel = Backward(*self.base.shared, None)
+        unfused = _unfused_microseconds(kernel, x, weight, dy)
+        if self.activation.name or skip is not None:
+            unfused += self.pass_after(x, skip) + bool(self.activation.name) * pass_microseconds(x)
+        return plans.microseconds(self.activated(kernel), x, weight, dy, skip, None), unfused
+
     def is_at_once(self, x: Any, weight: Any, dy: Any, skip: Any) -> bool:
         """Whether one fused call should make all gradients, so that neither pass needs u."""
         if not isinstance(self.base, Dense) or not (self.activation.name or skip is not None):
             return False
-        kernel = Backward(*self.base.shared, None)
-        unfused = _unfused_microseconds(kernel, x, weight, dy) + self.pass_after(x, skip)
-        fused = plans.microseconds(self.activated(kernel), x, weight, dy, skip)
-        if self.activation.name:
-            return fused < unfused + pass_microseconds(x)
+        fused, unfused = self.backward_microseconds(x, weight, dy, skip)
         # The steps that it may take are all kernels, where XLA may be faster at one.
         layer = self.base.layer(1, struct_of(x), struct_of(weight))
-        return fused < unfused and choice.shares_backward(layer)
+        return fused < unfused and bool(self.activation.name or choice.shares_backward(layer))
+
+    def pulls_back(self, x: Any, weight: Any, dy: Any, skip: Any) -> bool:
+        """Whether that call should take dy back through the output's activation too."""
+        kernel = self.activated(Backward(*self.base.shared, None, activation=self.base.activation))
+        apart = min(self.backward_microseconds(x, weight, dy, skip)) + pass_microseconds(dy, 1)
+        return plans.microseconds(kernel, x, weight, dy, skip, dy) < apart
 
     def backward(self, run: Run, saved: Arrays, cotangents: Arrays, wanted: Arrays) -> Arrays:
-        (x, weight, before), (dresidual, skip), base = saved, cotangents, self.base
-        if dresidual is None:
+        (x, weight, before), (dy, skip), base = saved, cotangents, self.base
+        if dy is None:
             return [skip, None, None, None]
-        dy = base.through_activation(before, dresidual) if isinstance(base, Dense) else dresidual
-        if self.adds_x and skip is None:
-            skip, dresidual = dresidual, None
-        if wanted[0] and wanted[1] and self.is_at_once(x, weight, dy, skip):
-            kernel = self.activated(Backward(*base.shared, wanted[2]))
-            return [*run(kernel, x, weight, dy, skip), dresidual]
+        skip, dresidual = (dy, None) if self.adds_x and skip is None else (skip, dy)
+        wants_both, kernel = (
+            wanted[0] and wanted[1],
+            self.activated(Backward(*base.shared, wanted[2])),
+        )
+        if wants_both and before is not None and self.pulls_back(x, weight, dy, skip):
+            kernel = dataclasses.replace(kernel, activation=base.activation)
+            return [*run(kernel, x, weight, dy, skip, before), dresidual]
+        dy = base.through_activation(before, dy) if isinstance(base, Dense) else dy
+        if wants_both and self.is_at_once(x, weight, dy, skip):
+            return [*run(kernel, x, weight, dy, skip, None), dresidual]
         return [*self.gradients_apart(run, x, weight, dy, skip, wanted), dresidual]
 
     def gradients_apart(

@@ -168,13 +168,16 @@ def on_device(
         return ys, handed
 
     length = layer.out_length(x.shape[geometry.length_axis], weight.shape[2])
-    base: Dense | DenseTranspose = Dense(geometry, layer.groups, layer.precision, layer.activation)
+    base: Dense | DenseTranspose = Dense(
+        geometry, layer.groups, layer.precision, activation=layer.activation
+    )
     late = Activation()  # no transposed kernel saves what its derivative needs
     if layer.transposed:
         base = DenseTranspose(geometry, layer.groups, layer.precision, length)
         late = layer.activation
     fused, activation = [], neighbours.input_activation or Activation()
-    if is_dense and chosen != "xla" and dtype == x.dtype and _is_estimable(base, x, weight, length):
+    can_fuse = is_dense and chosen != "xla" and dtype == x.dtype
+    if can_fuse := can_fuse and _is_estimable(base, x, weight, length):
         # The padding arrives as zeros, and must stay so.
         fused += ["input_activation"] * (
             activation.name not in ("sigmoid", "glu", "snake") and neighbours.input_gate is None
@@ -182,8 +185,8 @@ def on_device(
         fused += ["residual"] * (neighbours.gate is None and not late.name)
     own, rest = neighbours.only(fused), neighbours.only({*BEFORE, *AFTER} - {*fused})
     u, handed = prologue(rest, x, geometry, chosen)
-    hands_on = neighbours.hands_on and bool(fused) and not rest.only(BEFORE).parts
-    if own.parts or hands_on:
+    hands_on = neighbours.hands_on and can_fuse and not rest.only(BEFORE).parts
+    if own.parts or hands_on or (can_fuse and base.activation.name):
         residual = own.cut_from(x, geometry.channel_axis).residual
         adds_x = isinstance(own.residual, Span) and residual is u
         joint = FusedDense(base, own.input_activation or Activation(), hands_on, adds_x)

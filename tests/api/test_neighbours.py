@@ -1,5 +1,8 @@
 """The keywords for the work around a convolution."""
 
+import functools
+import re
+
 import jax
 import numpy as np
 import pytest
@@ -65,6 +68,7 @@ def test_any_combination(data):
         gate=signal(outs, stride == 1),
         residual=signal(outs, stride == 1),
         split=pick(None, None, (1, outs - 1), (1, 0, 1, 1, outs - 3)),
+        skip=pick(False, True),
         wanted=pick(None, None, ["x"], ["w"], ["x", "gate", "alpha"]),
         implementation=pick("cuda", "cuda", "cuda", "xla"),
     )
@@ -113,6 +117,39 @@ def test_a_gated_layer_is_one_call_each_way_and_keeps_only_its_operands():
     assert kept == {(x.shape, BF16), (w.shape, BF16)}
 
 
+@pytest.mark.parametrize("activation", ["relu", ("snake", np.ones(32, F32))], ids=["relu", "snake"])
+def test_a_unit_adds_the_gradient_of_its_skip_path_in_a_kernel(activation):
+    conv = functools.partial(jax_ops.conv1d, padding=1, input_activation=activation)
+
+    def unit(x, w):
+        y, x = conv(x, w, return_input=True)
+        return conv(y, w + 1, residual=x)
+
+    x, w = jax.ShapeDtypeStruct((16, 32, 8192), BF16), np.zeros((32, 32, 3), BF16)
+    step = lambda x, w, dy: jax.vjp(unit, x, w)[1](dy)
+    assert not re.search(r"\[16,32,8192\] = add_any", str(jax.make_jaxpr(step)(x, w, x)))
+    assert "XLA" not in jax_ops.explain(step, x, w, x)
+
+
+@pytest.mark.parametrize("dtype", [BF16, F32], ids=str)
+def test_a_narrow_layer_takes_in_the_derivative_of_its_activation(dtype):
+    x, w = jax.ShapeDtypeStruct((16, 32, 32768), dtype), np.zeros((32, 32, 3), dtype)
+    layer = functools.partial(jax_ops.conv1d, padding=1, activation="silu")
+    table = jax_ops.explain(lambda x, w: jax.vjp(layer, x, w)[1](x), x, w)
+    assert "fuses the derivative of activation" in table and "XLA" not in table
+
+
+@pytest.mark.parametrize("batch", [(), (2,)])
+def test_the_input_is_the_last_result(batch):
+    x, w = integers(0, (*batch, 4, 9)), integers(1, (4, 4, 3))
+    conv = functools.partial(jax_ops.conv1d, x, w, padding="causal")
+    for options in ({}, {"split": 2}, {"return_state": True}):
+        expected = jax.tree.leaves((conv(**options), x))
+        actual = jax.tree.leaves(conv(return_input=True, **options))
+        for pair in zip(actual, expected, strict=True):
+            np.testing.assert_array_equal(*pair)
+
+
 def test_explain_names_what_runs_beside_a_kernel():
     x, w = integers(0, (2, 4, 9)), integers(1, (4, 4, 1))
     (line,) = (
@@ -157,6 +194,7 @@ X, W = np.zeros((2, 4, 9), F32), np.zeros((4, 1, 1), F32)
         (dict(gate=X.astype(F16)), TypeError, "gate has type float16, but must have x's"),
         (dict(residual=slice(2)), ValueError, r"residual has shape \(2, 2, 9\)"),
         (dict(split=[1, 2]), ValueError, r"split=\[1, 2\] adds up to 3"),
+        (dict(return_input="yes"), TypeError, "return_input must be"),
         (dict(activation="glu"), ValueError, "activation must be None"),
     ],
 )

@@ -99,6 +99,8 @@ def sm90_specialized():
 def sm90_resident_16bit():
     for dtype, data_format in itertools.product((F16, BF16), FORMATS):
         yield unit("sm90_resident_16bit", 3, 24, 392, 3, dtype=dtype, data_format=data_format)
+        options = dict(dtype=dtype, data_format=data_format)
+        yield unit("sm90_resident_16bit", 3, 24, 392, 3, activation="relu", **options)
         for length in (131, 136):
             yield dense(
                 "sm90_resident_16bit@1", 3, 24, length, 3, dtype=dtype, data_format=data_format
@@ -111,6 +113,7 @@ def sm90_resident_tf32():
         yield dense("sm90_resident_tf32@1", 2, channels, 132, 1, **options)
         yield unit("sm90_resident_tf32", 2, channels, 132, 1, **options | dict(residual=ARRAY))
         yield unit("sm90_resident_tf32", 2, channels, 132, 1, **options | dict(outs=None))
+        yield dense("sm90_resident_tf32", 2, channels, 132, 1, activation="relu", **options)
 
 
 def single_wave():
@@ -140,6 +143,7 @@ def one_channel_backward():
 def dense_general():
     for dtype in NARROW:
         yield unit("general", 2, 3, 50, 3, dtype=dtype)
+        yield dense("general", 2, 3, 50, 3, activation="relu", dtype=dtype)
     for dtype in FLOATS:
         yield dense("general", 2, 3, 50, 2, outs=5, stride=3, dtype=dtype, precision="highest")
 

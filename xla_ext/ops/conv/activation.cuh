@@ -88,13 +88,9 @@ JAX_OPS_DEVICE void activate(Activation::Kind kind, float slope, Pack<T, V> (&pa
   });
 }
 
-// Takes `cotangents` back through the activation of `inputs`. At 0 it follows jax.nn.
-template <int N, typename Inputs, typename V>
-JAX_OPS_DEVICE void pull_back(const Activation& activation, const Inputs& inputs, V* cotangents) {
-  const auto each = [&](auto function) {
-    JAX_OPS_UNROLL
-    for (int i = 0; i < N; ++i) cotangents[i] = function(inputs[i], cotangents[i]);
-  };
+// Calls each(function), which takes (x, dy) to dx. At 0 it follows jax.nn.
+template <typename V, typename Each>
+JAX_OPS_DEVICE void visit_derivative(const Activation& activation, Each each) {
   if (activation.kind == Activation::kSilu) {
     each([](V x, V dy) {
       const V s = sigmoid(x);
@@ -122,6 +118,30 @@ JAX_OPS_DEVICE void pull_back(const Activation& activation, const Inputs& inputs
       return dy * (scale * scale) * (s - s * s);
     });
   }
+}
+
+// Takes `cotangents` back through the activation of `inputs`.
+template <int N, typename Inputs, typename V>
+JAX_OPS_DEVICE void pull_back(const Activation& activation, const Inputs& inputs, V* cotangents) {
+  visit_derivative<V>(activation, [&](auto function) {
+    JAX_OPS_UNROLL
+    for (int i = 0; i < N; ++i) cotangents[i] = function(inputs[i], cotangents[i]);
+  });
+}
+
+// The same for elements as they are stored.
+template <typename T, int V>
+JAX_OPS_DEVICE void pull_back(const Activation& activation, const Pack<T, V>& inputs,
+                              Pack<T, V>& cotangents) {
+  constexpr int kPerWord = 4 / sizeof(T), kLast = kPerWord - 1;
+  visit_derivative<float>(activation, [&](auto function) {
+    JAX_OPS_UNROLL
+    for (int i = 0; i < V / kPerWord; ++i) {
+      const Pack<T, kPerWord> x{inputs.words[i]}, dy{cotangents.words[i]};
+      const float values[] = {function(x[0], dy[0]), function(x[kLast], dy[kLast])};
+      cotangents.words[i] = dy.of(values).words[0];
+    }
+  });
 }
 
 }  // namespace jax_ops

@@ -84,7 +84,7 @@ struct Rates {
   double launch = 8290, wgrad = 10300, weight = 0.143;
   double tile = 260, job = 292, group_job = 63.5, mask = 2.64, boxed_pair = 8.74, pair = 1.85, line = 5.62;
   double prologue_slot = 0.00131, prologue_tile = 8.34, source_column = 1.77, source_element = 0.00123,
-         source_conflict = 12.1;
+         source_conflict = 12.1, pullback_slot = 0.5;
   EpilogueRates epilogue{.activated = 22.6, .saved = 6.77};
   double rows = 22.1, column = 0.139, slot = 0.0356, scattered_column = 6.12;
   double fetched_line = 24, stored_line = 26.4, box_line = 1.64, element = 0.000319,
@@ -97,6 +97,7 @@ struct Rates {
   double launch = 7380, weight = 0.13, element = 0.00186, wait = 1500, waited_byte = 0.0339;
   double stage = 132, byte_last = 0.0195, byte_first = 0.0146, step = 10.7, column = 0.52,
          vector_out = 4.47, scalar_out = 9.15, prologue_byte = 0.0577, source_out = 6.23, source_element = 0.00198;
+  double pullback_byte = 0.15;
   EpilogueRates epilogue{.activated = 1.49, .saved = 0.97};
   double wgrad = 7590, wgrad_weight = 0.313, wgrad_tile = 527, wgrad_unit = 327, wgrad_column = 0.649;
 };

@@ -1,6 +1,7 @@
 #include "ops/conv/call.h"
 
 #include <cstdlib>
+#include <utility>
 
 #include "ops/conv/dense/route.h"
 #include "ops/reduce/buffers.h"
@@ -101,9 +102,9 @@ Arguments read_weight_gradient(const Call& call) {
   return {p, read_wgrad(p, instances, dweight, call.results[1])};
 }
 
-// (x, weight, dy, residual?) -> (dx, dweight, dbias?, workspace?)
+// (x, weight, dy, residual?, y before the activation?) -> (dx, dweight, dbias?, workspace?)
 Arguments read_backward(const Call& call) {
-  call.expect_slots(3, 4, {}, {.operands = 1});
+  call.expect_slots(3, 4, {}, {.operands = 2});
   const Buffer &x = call.operand(0, "x"), &weight = call.operand(1, "weight"),
                &dy = call.operand(2, "dy"), &dx = call.result(0, "dx");
   const Instances instances(dx, 3);
@@ -113,9 +114,13 @@ Arguments read_backward(const Call& call) {
   instances.expect("dx", dx, instances.inner("x", x, 3));
   Fprop p = read_fprop(call, instances, dx, dy, weight);
   read_parameters(p, call, instances, weight, {}, 0);
+  const Buffer preactivation = call.added_operand(4);
+  preactivation.expect_like("the activation's input", dy);
+  require(bool(preactivation) != p.epilogue.is_bare(), "an activation and its input go together");
+  const Pullback pullback{preactivation.data, std::exchange(p.epilogue.activation, {})};
   c.prologue = read_input_activation(call, Activation::kTanh);
   read_neighbours(p, call, dx, c.prologue ? x : Buffer{});
-  return {p, c};
+  return {p, c, nullptr, pullback};
 }
 
 }  // namespace
@@ -125,17 +130,19 @@ Job read(const Call& call, Pass pass, Gpu gpu) {
                                 read_backward};
   Arguments arguments = kReaders[int(pass)](call);
   arguments.workspace = call.results.back().data;
-  Problem problem{pass, arguments.fprop, arguments.wgrad, call.results.back().bytes(), gpu};
+  Problem problem{pass, arguments.fprop,   arguments.wgrad, call.results.back().bytes(),
+                  gpu,  arguments.pullback};
   Fprop& p = problem.fprop;
   Wgrad& c = problem.wgrad;
   static char any_array;
   for (void** data : {&p.x.data, &p.y.data, &p.preactivation, &c.x.data, &c.dy.data,
                       &c.sums.of[0].data, &c.sums.of[1].data})
     *data = *data ? &any_array : nullptr;
-  for (const void** data :
-       {&p.weight.data, &p.epilogue.bias.data, &p.sources.factors, &p.sources.residual})
+  for (const void** data : {&p.weight.data, &p.epilogue.bias.data, &p.sources.factors,
+                            &p.sources.residual, &problem.pullback.preactivation})
     *data = *data ? &any_array : nullptr;
-  for (Activation* each : {&p.epilogue.activation, &p.prologue, &p.sources.activation, &c.prologue})
+  for (Activation* each : {&p.epilogue.activation, &p.prologue, &p.sources.activation, &c.prologue,
+                           &problem.pullback.activation})
     each->slope = 0;
   return {problem, arguments};
 }

@@ -6,13 +6,13 @@ namespace {
 // A step gets the arrays of its own pass alone. A dgrad's phases go from dy to dx.
 Arguments share_of(const Problem& step, Pass whole, const Arguments& all) {
   if (step.pass == whole || step.pass == Pass::kWgrad) return all;
-  if (step.pass == Pass::kDgrad) return {all.fprop, {}, all.workspace};
+  if (step.pass == Pass::kDgrad) return {all.fprop, {}, all.workspace, all.pullback};
   const Fprop& p = all.fprop;
   Fprop phases = step.fprop;
   phases.x.data = p.y.data, phases.y.data = p.x.data;
   phases.weight = p.weight, phases.epilogue = p.epilogue;
   phases.prologue = p.prologue, phases.sources = p.sources;
-  return {phases, {}, all.workspace};
+  return {phases, {}, all.workspace, all.pullback};
 }
 
 void run(const Call& call, Pass pass) {

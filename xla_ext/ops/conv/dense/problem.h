@@ -57,6 +57,16 @@ struct Wgrad : Windows {
   auto operator<=>(const Wgrad&) const = default;
 };
 
+// Takes dy back through the layer's `activation` as it is read. The `preactivation` is like dy.
+struct Pullback {
+  const void* preactivation;
+  Activation activation;
+
+  JAX_OPS_INLINE explicit operator bool() const { return preactivation; }
+
+  auto operator<=>(const Pullback&) const = default;
+};
+
 // What a plan depends on. Its arrays only say which exist, and their types. In a dgrad or a
 // backward pass, `fprop` is the convolution from dx to dy, but its prologue is that of dy and its
 // sources are like dx.
@@ -66,8 +76,11 @@ struct Problem {
   Wgrad wgrad;
   int64_t workspace_bytes;
   Gpu gpu;
+  Pullback pullback;  // in a backward pass and its steps
 
-  bool has_prologue() const { return wgrad.prologue || (pass != Pass::kWgrad && fprop.prologue); }
+  bool has_prologue() const {
+    return pullback || wgrad.prologue || (pass != Pass::kWgrad && fprop.prologue);
+  }
   bool is_fused() const { return has_prologue() || (pass != Pass::kWgrad && fprop.sources); }
 
   // How many blocks may share a sum of the wgrad.
@@ -85,6 +98,7 @@ struct Arguments {
   Fprop fprop;
   Wgrad wgrad;
   void* workspace;
+  Pullback pullback;
 
   // Calls launch(sums), whose kernel leaves the wgrad's sums, if there are any, in `splits` parts.
   template <typename Launch>

@@ -28,7 +28,7 @@ Way alone(const Problem& problem, const Wish& wish) {
 }
 
 Problem as_fprop(const Problem& dgrad, const Fprop& phases) {
-  return {Pass::kFprop, phases, {}, dgrad.workspace_bytes, dgrad.gpu};
+  return {Pass::kFprop, phases, {}, dgrad.workspace_bytes, dgrad.gpu, dgrad.pullback};
 }
 
 Way by_phases(const Problem& dgrad, const Wish& wish) {
@@ -46,7 +46,7 @@ Way way_of(const Problem& problem, const Wish& wish) {
              has_y = p.instances * p.batch * p.y.batch_stride > 0;
   const auto only = [&](Pass pass) {
     return way_of({pass, p, pass == Pass::kWgrad ? problem.wgrad : Wgrad{}, problem.workspace_bytes,
-                   problem.gpu},
+                   problem.gpu, problem.pullback},
                   wish);
   };
   if (problem.pass == Pass::kDgrad)

@@ -31,7 +31,7 @@ class BasicRing {
   const Plan& plan;
   int stage;
 
- private:
+ protected:
   JAX_OPS_DEVICE device::Mbarrier& empty() const { return mbarrier(plan, kMaxDepth + stage); }
 
   int parity_;

@@ -25,7 +25,8 @@ void SpreadFamily::launch(device::Stream stream, const Plan& plan, const Argumen
 }
 
 void GatherFamily::launch(device::Stream stream, const Plan& plan, const Arguments& arguments) {
-  const auto& [p, c, workspace] = arguments;
+  const Fprop& p = arguments.fprop;
+  const Wgrad& c = arguments.wgrad;
   Plan bound = plan;
   if (plan.half_floats) bound.result = plan.x_is_thin ? p.x.data : p.y.data;
   bound.thin.data = plan.x_is_thin ? c.x.data : c.dy.data;

@@ -168,7 +168,7 @@ void SpreadFamily::candidates(const Problem& problem, Emit<Plan> emit) {
 }
 
 void GatherFamily::candidates(const Problem& problem, Emit<Plan> emit) {
-  const auto& [pass, p, c, workspace_bytes, gpu] = problem;
+  const auto& [pass, p, c, workspace_bytes, gpu, pullback] = problem;
   const auto layer = pass == Pass::kWgrad ? layer_of(c, c.dy, p.at, c.channels < c.outs)
                                           : layer_of(p, pass != Pass::kFprop);
   if (!layer) return;

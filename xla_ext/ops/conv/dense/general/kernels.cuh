@@ -12,11 +12,17 @@ JAX_OPS_DEVICE int64_t grid_thread() {
   return int64_t{device::block_index()} * kBlockThreads + device::thread_index();
 }
 
+// An element as it is multiplied. Only dy has a `pullback`.
 template <typename T>
-JAX_OPS_DEVICE Value<T> load_input(const Windows& w, const T* from) {
-  Value<T> value = load_value(from);
-  if (JAX_OPS_LIKELY(!w.prologue)) return value;
-  activate<1>(w.prologue, &value);
+JAX_OPS_DEVICE Value<T> load_factor(const Signal& signal, int64_t offset,
+                                    const Activation& prologue, const Pullback& pullback) {
+  Value<T> value = load_value(static_cast<const T*>(signal.data) + offset);
+  if (JAX_OPS_LIKELY(!prologue && !pullback)) return value;
+  activate<1>(prologue, &value);
+  if (pullback) {
+    pull_back<1>(pullback.activation,
+                 Pack<T, 1>::load(static_cast<const T*>(pullback.preactivation) + offset), &value);
+  }
   return Pack<T, 1>::of(&value)[0];
 }
 
@@ -27,6 +33,7 @@ struct FpropKernel {
   using Acc = Accumulator<T>;
 
   Fprop p;
+  Pullback pullback;
   Divider phases, windows, out_tiles, groups, batch;
 
   JAX_OPS_DEVICE void operator()() const {
@@ -46,13 +53,12 @@ struct FpropKernel {
     for (int64_t tap = 0; tap < p.taps; ++tap) {
       const int64_t position = window * p.stride + tap * p.dilation - p.pad;
       if (position < 0 || position >= p.x.length) continue;
-      const T* x =
-          static_cast<const T*>(p.x.data) + p.x.offset(instance, row, group * p.channels, position);
+      int64_t x = p.x.offset(instance, row, group * p.channels, position);
       int64_t w = weights + tap * p.at.tap;
       Acc of_tap[kOuts] = {};
       for (int64_t channel = 0; channel < p.channels;
            ++channel, x += p.x.channel_stride, w += p.at.channel) {
-        const Acc input = load_input(p, x);
+        const Acc input = load_factor<T>(p.x, x, p.prologue, pullback);
         JAX_OPS_UNROLL
         for (int o = 0; o < kOuts; ++o)
           of_tap[o] +=
@@ -84,6 +90,7 @@ struct WgradKernel {
   using Acc = Accumulator<T>;
 
   Wgrad c;
+  Pullback pullback;
   int64_t splits;
   Divider terms, taps, outs, groups, instances, windows;
 
@@ -102,13 +109,10 @@ struct WgradKernel {
       const auto [row, window] = windows.divide(i);
       const int64_t position = window * c.stride + tap * c.dilation - c.pad;
       if (!is_bias && (position < 0 || position >= c.x.length)) continue;
-      const Acc input =
-          is_bias ? 1
-                  : load_input(
-                        c, static_cast<const T*>(c.x.data) +
-                               c.x.offset(instance, row, group * c.channels + channel, position));
-      sum += input * load_value(static_cast<const T*>(c.dy.data) +
-                                c.dy.offset(instance, row, group * c.outs + out, window));
+      const int64_t x = c.x.offset(instance, row, group * c.channels + channel, position),
+                    dy = c.dy.offset(instance, row, group * c.outs + out, window);
+      sum += (is_bias ? 1 : load_factor<T>(c.x, x, c.prologue, {})) *
+             load_factor<T>(c.dy, dy, {}, pullback);
     }
     sum = reduce::sum_lanes(sum);
     const int64_t index = (instance * c.groups + group) * c.outs + out;

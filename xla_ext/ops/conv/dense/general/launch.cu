@@ -5,7 +5,7 @@
 namespace jax_ops::dense::general {
 namespace {
 
-void launch_fprop(device::Stream stream, const Fprop& p) {
+void launch_fprop(device::Stream stream, const Fprop& p, const Pullback& pullback) {
   if (p.taps == 0 && !p.epilogue.bias.data && p.epilogue.is_bare() && !p.sources)
     return device::fill_zero(stream, p.y.data,
                              p.instances * p.batch * p.y.batch_stride * p.element_bytes);
@@ -14,27 +14,29 @@ void launch_fprop(device::Stream stream, const Fprop& p) {
       checked_product(p.instances * p.batch * p.groups * tiles, p.count * p.phases);
   visit_float(p.type, [&]<typename T>(T) {
     device::launch(stream, {ceil_div(threads, kBlockThreads), kBlockThreads},
-                   FpropKernel<T>{p, Divider(p.phases), Divider(p.count), Divider(tiles),
+                   FpropKernel<T>{p, pullback, Divider(p.phases), Divider(p.count), Divider(tiles),
                                   Divider(p.groups), Divider(p.batch)});
   });
 }
 
-void launch_wgrad(device::Stream stream, const Wgrad& c, int64_t splits) {
+void launch_wgrad(device::Stream stream, const Wgrad& c, const Pullback& pullback, int64_t splits) {
   const int64_t terms = c.channels * c.taps + 1,
                 warps = splits * c.instances * c.groups * c.outs * terms;
   visit_float(c.type, [&]<typename T>(T) {
-    device::launch(stream, {ceil_div(warps * kWarp, kBlockThreads), kBlockThreads},
-                   WgradKernel<T>{c, splits, Divider(terms), Divider(c.taps), Divider(c.outs),
-                                  Divider(c.groups), Divider(c.instances), Divider(c.count)});
+    device::launch(
+        stream, {ceil_div(warps * kWarp, kBlockThreads), kBlockThreads},
+        WgradKernel<T>{c, pullback, splits, Divider(terms), Divider(c.taps), Divider(c.outs),
+                       Divider(c.groups), Divider(c.instances), Divider(c.count)});
   });
 }
 
 }  // namespace
 
 void Family::launch(device::Stream stream, const Plan& plan, const Arguments& arguments) {
-  if (plan.pass == Pass::kFprop) return launch_fprop(stream, arguments.fprop);
+  if (plan.pass == Pass::kFprop) return launch_fprop(stream, arguments.fprop, arguments.pullback);
   arguments.split_k(stream, plan.splits, [&](const reduce::SumPair& sums) {
-    launch_wgrad(stream, {arguments.wgrad, arguments.wgrad.dy, sums}, plan.splits);
+    launch_wgrad(stream, {arguments.wgrad, arguments.wgrad.dy, sums}, arguments.pullback,
+                 plan.splits);
   });
 }
 

@@ -4,7 +4,8 @@
 namespace jax_ops::dense::single_wave {
 
 void Family::launch(device::Stream stream, const Plan& plan, const Arguments& arguments) {
-  const auto& [p, c, workspace] = arguments;
+  const Fprop& p = arguments.fprop;
+  const Wgrad& c = arguments.wgrad;
   Task fprop = plan.tasks.front(), wgrad = plan.tasks.back();
   fprop.rows.data = const_cast<void*>(p.weight.data), fprop.columns.data = p.x.data,
   fprop.results.data = p.y.data;

@@ -21,7 +21,7 @@ struct Kernel {
   static constexpr int kProducerRegisters = 40, kFpropRegisters = 80, kWgradRegisters = 112;
 
   Plan plan;
-  device::TensorMap input_maps[2], result_maps[2], source_maps[2];
+  device::TensorMap input_maps[2], result_maps[2], source_maps[2], preactivation_map;
 
   static JAX_OPS_DEVICE void sync() { device::sync_some(0, kThreads); }
 
@@ -42,6 +42,7 @@ struct Kernel {
   JAX_OPS_DEVICE void fetch(int which, int warp, int count) const {
     const Input& input = plan.inputs[which];
     const Team team = team_of(input.copiers, warp);
+    const bool pulls_back = kFused && !which && plan.pullback;
     JAX_OPS_ROLLED
     for (int turn = 0, buffer = 0; turn <= count + plan.depth; ++turn) {
       if (turn >= plan.depth) sync();
@@ -50,6 +51,8 @@ struct Kernel {
       device::Mbarrier& own = mbarrier(plan, which, buffer);
       if constexpr (kBoxes) fetch_boxes(plan, input, input_maps[which], tile, buffer, own, team);
       if constexpr (!kBoxes) fetch_lines(input, tile.inputs[which].origin, buffer, own, team);
+      if (pulls_back)
+        fetch_boxes(plan, input, preactivation_map, tile, plan.depth + buffer, own, team);
       own.arrive();
       if (++buffer == plan.depth) buffer = 0;
     }
@@ -93,12 +96,15 @@ struct Kernel {
     }
   }
 
-  template <Reading kReading>
+  template <Reading kReading, bool kPullsBack = false>
   JAX_OPS_DEVICE void transpose_tiles(int which, int rank, int count) const {
+    if constexpr (kFused && !kPullsBack) {
+      if (!which && plan.pullback) return transpose_tiles<kReading, true>(which, rank, count);
+    }
     const auto prologue =
         Activation::Kind(kFused && which == plan.has_wgrad ? held(plan.prologue.kind) : 0);
-    Transposer<T, kReading, kFused> transposer{plan.inputs[which], rank, prologue,
-                                               float(plan.prologue.slope)};
+    Transposer<T, kReading, kFused, kPullsBack> transposer{plan, plan.inputs[which], rank, prologue,
+                                                           float(plan.prologue.slope)};
     transposer.prepare();
     JAX_OPS_ROLLED
     for (int turn = 0, buffer = 0, parity = 0; turn < count; ++turn) {

@@ -26,6 +26,8 @@ void launch_as(device::Stream stream, const Plan& plan) {
     if (const void* source = i ? plan.sources.factors : plan.sources.residual)
       kernel.source_maps[i] = map_of(result, source, group_tiles);
   }
+  if (plan.pullback)
+    kernel.preactivation_map = map_of(plan.inputs[0], plan.pullback.preactivation, group_tiles);
   device::launch(stream, plan.grid, kernel);
 }
 
@@ -37,7 +39,7 @@ void use_array(Spans& spans, const Windows& w, const Signal& signal) {
 }  // namespace
 
 void Family::launch(device::Stream stream, const Plan& chosen, const Arguments& arguments) {
-  const auto& [p, c, workspace] = arguments;
+  const auto& [p, c, workspace, pullback] = arguments;
   const bool forward = chosen.pass == Pass::kFprop;
   Plan plan = chosen;
   use_array(plan.inputs[0], p, forward ? p.x : p.y);
@@ -46,7 +48,8 @@ void Family::launch(device::Stream stream, const Plan& chosen, const Arguments& 
   if (!c.sums.of[1].data) plan.wgrad.summed_strips = 0;
   plan.fprop.weight = p.weight, plan.fprop.epilogue = p.epilogue;
   plan.fprop.preactivation = p.preactivation;
-  plan.prologue = plan.has_wgrad ? c.prologue : p.prologue, plan.sources = p.sources;
+  plan.prologue = plan.has_wgrad ? c.prologue : p.prologue, plan.sources = p.sources,
+  plan.pullback = pullback;
   arguments.split_k(stream, plan.splits, [&](const reduce::SumPair& sums) {
     plan.wgrad.sums = sums;
     visit_flag(plan.is_fused(), [&]<typename Fused>(Fused) {

@@ -27,7 +27,8 @@ using enum Pass;
 struct Layer : Fprop {
   Pass pass;
   Activation activation;  // of the last input
-  bool shares = false;    // as in WgradPlan
+  Pullback pullback;
+  bool shares = false;  // as in WgradPlan
 
   int64_t summed() const { return pass == kFprop ? channels : outs; }
   int64_t made() const { return pass == kFprop ? outs : channels; }
@@ -205,7 +206,8 @@ void plan_crews(Plan& plan) {
   std::vector<Duty> duties;
   for (Input& input : std::span(plan.inputs, 1 + plan.has_wgrad)) {
     duties.push_back({input.copiers, copying_work(input)});
-    const bool activates = plan.prologue && &input == plan.inputs + plan.has_wgrad;
+    const bool activates =
+        &input == plan.inputs + plan.has_wgrad ? bool(plan.prologue) : bool(plan.pullback);
     duties.push_back({input.transposers, transposing_work(input, activates)});
   }
   duties.push_back({plan.fprop.result.copiers, kStoringShare * copying_work(plan.fprop.result)});
@@ -233,7 +235,7 @@ void plan_memory(Plan& plan) {
     const int table_bytes = input.chunks * kWarp * sizeof(int);
     input.table_offset = take(table_bytes);
     input.keys_offset = take((input.reading != Reading::kMatrices) * table_bytes);
-    input.offset = take(plan.depth * input.bytes),
+    input.offset = take((1 + (plan.pullback && &input == plan.inputs)) * plan.depth * input.bytes);
     input.strips_offset = take(2 * input.strips_bytes);
   }
   take(most<int64_t>(
@@ -277,7 +279,7 @@ void list_plans(const Layer& l, int64_t max_splits, Gpu gpu, Emit<Plan> emit) {
         Plan plan{};
         plan.pass = l.pass, plan.type = l.type, plan.windows = windows, plan.groups = groups;
         plan.has_wgrad = l.pass == kBackward, plan.own = cut.runs_of(l.count, 1, 0, windows);
-        plan.prologue = l.activation, plan.sources = l.sources;
+        plan.prologue = l.activation, plan.sources = l.sources, plan.pullback = l.pullback;
         plan_inputs(plan, l, cut);
         if (!std::ranges::all_of(plan.inputs, fits_boxes)) continue;
         if (plan.has_wgrad && !plan_wgrad(plan, l, cut)) continue;
@@ -300,9 +302,10 @@ void list_plans(const Layer& l, int64_t max_splits, Gpu gpu, Emit<Plan> emit) {
 
 void Family::candidates(const Problem& problem, Emit<Plan> emit) {
   Layer l{problem.fprop, problem.pass,
-          problem.pass == kBackward ? problem.wgrad.prologue : problem.fprop.prologue};
+          problem.pass == kBackward ? problem.wgrad.prologue : problem.fprop.prologue,
+          problem.pullback};
   // It takes a dgrad whole, and not as phases, whose taps run backward.
-  if (l.pass == kWgrad || l.at.tap < 0 || !suits(l)) return;
+  if (l.pass == kWgrad || l.at.tap < 0 || !suits(l) || (l.pullback && l.pass != kBackward)) return;
   list_plans(l, problem.max_splits(), problem.gpu, emit);
   l.shares = l.can_share();
   if (l.shares) list_plans(l, problem.max_splits(), problem.gpu, emit);

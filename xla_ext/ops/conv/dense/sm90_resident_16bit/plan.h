@@ -154,8 +154,9 @@ struct Plan {
   // residual where the sums will be, and the factors where a preactivation would.
   Activation prologue;
   Sources sources;
+  Pullback pullback;  // the preactivation's spans follow those of dy
 
-  bool is_fused() const { return prologue || sources; }
+  bool is_fused() const { return prologue || sources || pullback; }
 };
 
 struct Rates;

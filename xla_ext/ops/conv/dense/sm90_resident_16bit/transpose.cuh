@@ -41,14 +41,15 @@ JAX_OPS_DEVICE void write_moves(const Input& input, Team team) {
 }
 
 // Each of an input's warps takes an equal share of the chunks' pairs of strips.
-template <typename T, Reading kReading, bool kFused>
+template <typename T, Reading kReading, bool kFused, bool kPullsBack>
 struct Transposer {
   static constexpr int kWords = kReading == Reading::kMatrices ? 4 : kOctet;
   using Words = uint32_t[kWords];
   static constexpr bool kIsBoxed = kReading == Reading::kMatrices || kReading == Reading::kVectors;
   // So many pairs are on their way at once.
-  static constexpr int kAbreast = kIsBoxed && !(kFused && kWords > 4) ? 2 : 1;
+  static constexpr int kAbreast = kIsBoxed && !kPullsBack && !(kFused && kWords > 4) ? 2 : 1;
 
+  const Plan& plan;
   const Input& input;
   int rank;
   Activation::Kind prologue;
@@ -161,7 +162,13 @@ struct Transposer {
             read(from + i * step_bytes, (skew & 1) + (task.from & 1), inside, pair == whole_pairs,
                  packs[i].words);
         }
-        if constexpr (kFused) activate(prologue, slope, packs);
+        if constexpr (kPullsBack) {
+          Pack<T, 2 * kWords> preactivation{};
+          read(from + plan.depth * spans_bytes, 0, inside, false, preactivation.words);
+          pull_back(plan.pullback.activation, preactivation, packs[0]);
+        } else if constexpr (kFused) {
+          activate(prologue, slope, packs);
+        }
         JAX_OPS_UNROLL
         for (int i = 0; i < kAbreast; ++i, from += step_bytes, to += 2 * strip_bytes, ++pair) {
           if (i == 0 || pair < end) write(to, exists, packs[i].words);

@@ -25,6 +25,7 @@ double issuing(const Rates& k, const Plan& plan, double used, double epilogue) {
   }
   const Input& last = plan.inputs[plan.has_wgrad];
   if (plan.prologue) work += k.prologue_tile + k.prologue_slot * last.places * last.strips;
+  if (plan.pullback) work += k.pullback_slot * plan.inputs[0].places * plan.inputs[0].strips;
   work +=
       ((k.source_column + k.source_conflict * !p.result.unit) * plan.sources.count() + epilogue) *
       ceil_div(p.jobs, p.warpgroups) * plan.groups * p.columns;
@@ -67,8 +68,10 @@ Work Family::work(const Problem& problem, const Plan& plan, const Rates& k) {
               (spans->boxes ? spans->boxes * spans->box_pitch : runs.length * spans->channels);
     box_lines += runs.count * spans->boxes * spans->box_lines;
   }
-  const double sources = 1.0 * (plan.sources.count() + bool(problem.fprop.preactivation)) *
-                         plan.instances.divisor() * plan.batch * p.result.signal.batch_stride;
+  const double sources =
+      1.0 * plan.instances.divisor() * plan.batch *
+      ((plan.sources.count() + bool(problem.fprop.preactivation)) * p.result.signal.batch_stride +
+       bool(plan.pullback) * plan.inputs[0].signal.batch_stride);
   const double memory =
       ((k.element * elements + k.source_element * sources) / tiles + k.staged_element * staged) *
       (plan.depth == 2 ? k.shallow : 1);

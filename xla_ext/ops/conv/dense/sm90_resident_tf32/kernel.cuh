@@ -19,7 +19,7 @@ struct Kernel {
   static constexpr int kProducerRegisters = 32, kConsumerRegisters = 160;
 
   Plan plan;
-  device::TensorMap x_map, input_map;
+  device::TensorMap x_map, input_map, preactivation_map;
 
   static JAX_OPS_DEVICE void sync_consumers() {
     device::sync_some(kConsumers + 1, kConsumerThreads);
@@ -34,6 +34,7 @@ struct Kernel {
 
   JAX_OPS_DEVICE void fetch(const Block& block) const {
     const Fprop& p = plan.fprop;
+    const bool pulls_back = kFused && plan.pullback;
     Ring ring(plan, 0);
     JAX_OPS_ROLLED
     for (int turn = 0; turn < block.tiles; ++turn) {
@@ -43,12 +44,32 @@ struct Kernel {
         JAX_OPS_ROLLED
         for (int tap = 0; tap < int(p.taps); tap += plan.stage_taps, ring.advance()) {
           ring.await_empty();
-          ring.full().expect(plan.lines * plan.pitch * sizeof(float));
+          device::Mbarrier& mbarrier = pulls_back ? ring.arrival() : ring.full();
+          mbarrier.expect((1 + pulls_back) * plan.lines * plan.pitch * sizeof(float));
           locate_box<kLast>(
-              plan, block, p.x, tile.row, channel, tile.position(p, tap),
-              [&](auto... corner) { ring.full().tma_load(ring.data(), x_map, corner...); });
+              plan, block, p.x, tile.row, channel, tile.position(p, tap), [&](auto... corner) {
+                mbarrier.tma_load(ring.data(), x_map, corner...);
+                if (pulls_back)
+                  mbarrier.tma_load(ring.preactivation(), preactivation_map, corner...);
+              });
         }
       }
+    }
+  }
+
+  JAX_OPS_DEVICE void pull_back_stages(const Block& block, int me) const {
+    Ring ring(plan, 0);
+    JAX_OPS_ROLLED
+    for (int left = block.tiles * plan.stages; left > 0; --left, ring.advance()) {
+      ring.await_arrival();
+      JAX_OPS_ROLLED
+      for (int i = me * kQuad; i < plan.lines * plan.pitch; i += kPullbackThreads * kQuad) {
+        Quad dy = Quad::load_shared(ring.data() + i);
+        pull_back(plan.pullback.activation, Quad::load_shared(ring.preactivation() + i), dy);
+        dy.store_shared(ring.data() + i);
+      }
+      device::fence_proxy_async();
+      ring.full().arrive();
     }
   }
 
@@ -67,6 +88,8 @@ struct Kernel {
     if (warpgroup == kConsumers) {
       device::give_registers<kProducerRegisters>();
       if (me == kConsumerThreads) fetch(block);
+      if (const int own = me - (kThreads - kPullbackThreads); kFused && plan.pullback && own >= 0)
+        pull_back_stages(block, own);
       if (plan.has_wgrad) sync_all(), sync_all();
       return;
     }

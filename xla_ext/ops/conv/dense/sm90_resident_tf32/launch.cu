@@ -8,7 +8,12 @@ template <int N, bool kLast, bool kFused>
 void launch_as(device::Stream stream, const Plan& plan) {
   const Fprop& p = plan.fprop;
   Kernel<N, kLast, kFused> kernel{plan};
-  kernel.x_map = map_of(p, p.x, p.channels, {plan.pitch * p.element_bytes, plan.lines});
+  const BoxShape stage{plan.pitch * p.element_bytes, plan.lines};
+  kernel.x_map = map_of(p, p.x, p.channels, stage);
+  if (Signal like_dy = p.x; plan.pullback) {
+    like_dy.data = const_cast<void*>(plan.pullback.preactivation);
+    kernel.preactivation_map = map_of(p, like_dy, p.channels, stage);
+  }
   if (plan.has_wgrad) {
     kernel.input_map = map_of(p, plan.input, p.outs,
                               {(kLast ? N : kTileRows) * p.element_bytes, kLast ? kTileRows : N});
@@ -29,7 +34,7 @@ void launch_as(device::Stream stream, const Plan& plan) {
 void Family::launch(device::Stream stream, const Plan& chosen, const Arguments& arguments) {
   Plan plan = chosen;
   plan.fprop = plan.has_wgrad ? dgrad_phases(arguments.fprop).front() : arguments.fprop;
-  plan.input = arguments.wgrad.x;
+  plan.input = arguments.wgrad.x, plan.pullback = arguments.pullback;
   arguments.split_k(stream, plan.splits, [&](const reduce::SumPair& sums) {
     plan.sums = sums;
     if (plan.columns == 32) return launch_as<32>(stream, plan);

@@ -10,7 +10,7 @@ namespace {
 constexpr int64_t kFewestChannels = 8;
 // The weights of more would not fit anyway.
 constexpr int64_t kMostTerms = 2048;
-constexpr int kRingMbarrierBytes = 256;
+constexpr int kRingMbarrierBytes = 320;
 // A stage arrives in the time that a tile's products with so many weights take. Fetching further
 // ahead is slower.
 constexpr int kWeightsAhead = 24576;
@@ -60,14 +60,15 @@ bool plan_memory(Plan& plan, Gpu gpu) {
   plan.input_offset = take(plan.has_wgrad * kTileRows * plan.columns);
   plan.strips_offset = take(plan.has_wgrad * kTileRows * (plan.columns + 1));
   plan.stages_offset = bytes;
-  const int64_t room = (gpu.shared_bytes - kRingMbarrierBytes - bytes) / plan.stage_bytes;
+  const int each = (1 + bool(plan.pullback)) * plan.stage_bytes;
+  const int64_t room = (gpu.shared_bytes - kRingMbarrierBytes - bytes) / each;
   if (room < 2) return false;
   const int ahead = ceil_div(kWeightsAhead, plan.stage_taps * plan.height * plan.columns);
   plan.depth = least<int64_t>(room, least(1 + ahead, kMaxDepth)),
   plan.lap = SmallDivider(plan.depth);
   // These lines are hardly longer than the weights, so they end before the stages.
   plan.sums_pitch = odd_pitch(plan.columns * p.taps, kQuad);
-  plan.mbarriers_offset = bytes + plan.depth * plan.stage_bytes;
+  plan.mbarriers_offset = bytes + plan.depth * each;
   plan.grid.shared_bytes = plan.mbarriers_offset + kRingMbarrierBytes;
   return true;
 }
@@ -115,14 +116,18 @@ void list_plans(Plan plan, int64_t max_splits, Gpu gpu, Emit<Plan> emit) {
 }  // namespace
 
 void Family::candidates(const Problem& problem, Emit<Plan> emit) {
-  if (problem.pass == Pass::kFprop && suits(problem.fprop))
+  if (problem.pass == Pass::kFprop && !problem.pullback && suits(problem.fprop))
     list_plans({.fprop = problem.fprop}, INT32_MAX, problem.gpu, emit);
   const Wgrad& c = problem.wgrad;
   if (problem.pass != Pass::kBackward || c.stride != 1) return;
   const Fprop p = dgrad_phases(problem.fprop).front();
   if (!suits(p) || !has_vectors(c.x, c.channels) || p.pad < 0) return;
   const int bias_tap = least(p.pad / p.dilation, p.taps - 1);
-  list_plans({.fprop = p, .has_wgrad = true, .input = c.x, .bias_tap = bias_tap},
+  list_plans({.fprop = p,
+              .has_wgrad = true,
+              .input = c.x,
+              .bias_tap = bias_tap,
+              .pullback = problem.pullback},
              problem.max_splits(), problem.gpu, emit);
 }
 

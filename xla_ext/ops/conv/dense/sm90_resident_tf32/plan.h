@@ -8,6 +8,8 @@
 namespace jax_ops::dense::sm90_resident_tf32 {
 
 inline constexpr int kConsumers = 3, kWgradConsumers = 2, kMaxDepth = 12;
+// The warps beside the one that fetches take each stage through a pullback.
+inline constexpr int kPullbackThreads = kWarpgroupThreads - kWarp;
 inline constexpr int kColumnCounts[] = {32, 64, 128};
 // A vector has a quad of terms, and a warpgroup multiplies a batch of them at once.
 inline constexpr int kQuad = 4, kStepTerms = 2 * kQuad, kBatchTerms = 4 * kStepTerms;
@@ -46,8 +48,9 @@ struct Plan {
   } units[kMaxUnits + kWgradConsumers];  // those past the last are in stage `stages`
   int bias_tap;                          // the one that meets every position of dy
   reduce::SumPair sums;
+  Pullback pullback;  // the preactivation's stages follow those of dy
 
-  bool is_fused() const { return fprop.prologue || fprop.sources; }
+  bool is_fused() const { return fprop.prologue || fprop.sources || pullback; }
 };
 
 struct Rates;

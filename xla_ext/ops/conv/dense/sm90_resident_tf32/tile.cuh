@@ -48,7 +48,8 @@ JAX_OPS_DEVICE void locate_box(const Plan& plan, const Block& block, const Signa
 }
 
 struct Ring : BasicRing<Plan, kMaxDepth> {
-  static constexpr int kBatons = 2 * kMaxDepth, kInput = kBatons + kConsumers;
+  static constexpr int kBatons = 2 * kMaxDepth, kInput = kBatons + kConsumers,
+                       kArrivals = kInput + 1;
 
   // Begins at a tile's first stage.
   JAX_OPS_DEVICE Ring(const Plan& plan, int turn)
@@ -57,15 +58,24 @@ struct Ring : BasicRing<Plan, kMaxDepth> {
 
   static JAX_OPS_DEVICE void prepare(const Plan& plan, int index) {
     const int readers = kWarpgroupThreads * (1 + plan.has_wgrad * kWgradConsumers);
-    if (index > kInput) return;
+    if (index >= kArrivals + kMaxDepth) return;
     mbarrier(plan, index)
-        .prepare(index < kMaxDepth || index == kInput ? 1
-                 : index < kBatons                    ? readers
-                                                      : kWarpgroupThreads);
+        .prepare(index < kMaxDepth ? plan.pullback ? kPullbackThreads : 1
+                 : index < kBatons ? readers
+                 : index < kInput  ? kWarpgroupThreads
+                                   : 1);
   }
+
+  // With a pullback, a stage arrives before it is full.
+  JAX_OPS_DEVICE device::Mbarrier& arrival() const { return mbarrier(plan, kArrivals + stage); }
+  JAX_OPS_DEVICE void await_arrival() const { arrival().await(parity_); }
 
   JAX_OPS_DEVICE float* data() const {
     return shared_at<float>(plan.stages_offset + stage * plan.stage_bytes);
+  }
+
+  JAX_OPS_DEVICE float* preactivation() const {
+    return data() + plan.depth * plan.stage_bytes / sizeof(float);
   }
 };
 

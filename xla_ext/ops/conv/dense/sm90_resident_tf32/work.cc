@@ -23,10 +23,13 @@ Work Family::work(const Problem& problem, const Plan& plan, const Rates& k) {
       1.0 * p.instances * p.groups * p.batch *
       (p.x.length * p.channels + (1 + both + bool(p.preactivation)) * p.count * p.outs);
   const double sources =
-      1.0 * p.sources.count() * p.instances * p.groups * p.batch * p.count * p.outs;
+      1.0 * p.instances * p.groups * p.batch *
+      (p.sources.count() * p.count * p.outs + bool(plan.pullback) * p.x.length * p.channels);
+  const double pulling = bool(plan.pullback) * plan.stages * plan.stage_bytes * k.pullback_byte;
   return {
       k.launch + both * k.wgrad + waves * (k.weight + k.wgrad_weight * both) * terms * plan.columns,
-      {tiles * working, tiles * waiting, k.element * elements + k.source_element * sources}};
+      {tiles * working, tiles * waiting, tiles * pulling,
+       k.element * elements + k.source_element * sources}};
 }
 
 }  // namespace jax_ops::dense::sm90_resident_tf32
