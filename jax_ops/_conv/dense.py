@@ -152,7 +152,7 @@ class Dense(_Dense):
 
         before = plain.in_working_type(affine, self.prologue(x, *sources), weight, bias)
         return [
-            self.with_sources(self.activation.apply(before), *sources),
+            self.with_sources(self.activation.apply(before, x.dtype), *sources),
             before if self.saves else None,
         ]
 

@@ -1,10 +1,13 @@
 """The static description of a convolution, shared by all its kernels."""
 
+import functools
+import math
 from collections.abc import Hashable
 from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jax_ops._core import plans
 from jax_ops._core.kernel import Shape, accumulator
@@ -26,12 +29,35 @@ ACTIVATIONS = (
 )
 
 
+# The kernels' formula: Abramowitz and Stegun 26.2.17, which is within 7.5e-8.
+_CDF_SCALE = 0.2316419
+_CDF_SERIES = 1.330274429, -1.821255978, 1.781477937, -0.356563782, 0.319381530
+
+
+def _normal_pdf(x: jax.Array) -> jax.Array:
+    return jnp.exp(-0.5 * x * x) * math.tau**-0.5
+
+
+@jax.custom_jvp
+def _normal_cdf(x: jax.Array) -> jax.Array:
+    t = 1 / (1 + _CDF_SCALE * abs(x))
+    tail = _normal_pdf(x) * t * functools.reduce(lambda total, c: total * t + c, _CDF_SERIES)
+    return jnp.where(x < 0, tail, 1 - tail)
+
+
+_normal_cdf.defjvps(lambda dx, _, x: dx * _normal_pdf(x))
+
+
 class Activation(NamedTuple):
     name: str | None = None
     slope: float = 0.0
 
-    def apply(self, x: jax.Array) -> jax.Array:
+    def apply(self, x: jax.Array, stored: Any = np.float32) -> jax.Array:
+        """`x` comes from an array of the `stored` type, and the result goes to one."""
         match self.name:
+            # Over 16-bit arrays, XLA's erfc takes twice as long as the memory does.
+            case "gelu" if np.dtype(stored).itemsize == 2:
+                return x * _normal_cdf(x)
             case "silu" | "relu" | "elu" | "tanh" | "sigmoid":
                 return getattr(jax.nn, self.name)(x)
             case "gelu" | "gelu_tanh":
@@ -42,12 +68,14 @@ class Activation(NamedTuple):
 
     def rounded(self, x: jax.Array) -> jax.Array:
         """Of x's type."""
-        return self.apply(x.astype(accumulator(x.dtype))).astype(x.dtype) if self.name else x
+        return (
+            self.apply(x.astype(accumulator(x.dtype)), x.dtype).astype(x.dtype) if self.name else x
+        )
 
     def pull_back(self, x: jax.Array, dy: jax.Array) -> jax.Array:
         """Unrounded."""
-        wide = accumulator(dy.dtype)
-        return jax.vjp(self.apply, x.astype(wide))[1](dy.astype(wide))[0]
+        dtype, wide = x.dtype, accumulator(dy.dtype)
+        return jax.vjp(lambda x: self.apply(x, dtype), x.astype(wide))[1](dy.astype(wide))[0]
 
     def as_input(self) -> dict[str, Any]:
         """The attributes of a call that has it before the convolution."""

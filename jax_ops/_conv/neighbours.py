@@ -136,7 +136,7 @@ class Neighbours:
             values, gates = _cut(u, (u.shape[axis] // 2,) * 2, axis)
             u = values * jax.nn.sigmoid(gates)
         else:
-            u = activation.apply(u)
+            u = activation.apply(u, x.dtype)
         gate = self.only(BEFORE).cut_from(x, axis).input_gate
         return u if gate is None else jnp.multiply(*_alike(u, gate.astype(wide)))
 
