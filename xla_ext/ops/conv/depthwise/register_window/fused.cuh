@@ -86,7 +86,6 @@ struct FusedFprop {
   using Thread = FusedWalker<T, kFusedFpropShapes[kShape]>;
   static constexpr int H = Thread::H, V = Thread::V, U = Thread::U, kThreads = kBlockThreads;
   static constexpr int kMinBlocks = kFusedFpropShapes[kShape].min_blocks - (sizeof(T) == 4);
-  static constexpr bool kIsLean = kFusedFpropShapes[kShape].is_lean;
 
   Convolution conv;
   Plan plan;
@@ -124,11 +123,8 @@ struct FusedFprop {
       walker.make_u(x, step, next_x, next_gate, walker.window + H * V);
       if (step + U < item.steps) load(step + U);
       if (walker.has_gate()) gate.template prefetch<U>(step + U);
-      if (!kIsLean) {
-        x.template prefetch<U>(step + 2 * U);
-        if (walker.has_input_gate()) input_gate.template prefetch<U>(step + 2 * U);
-        residual.template prefetch<U>(step + U);
-      }
+      x.template prefetch<U>(step + 2 * U), residual.template prefetch<U>(step + U);
+      if (walker.has_input_gate()) input_gate.template prefetch<U>(step + 2 * U);
       Pack<uint8_t, U> counts{};
       const bool masked = arrays.taps.data && walker.count_taps(item, y, step, counts);
       float sums[U * V];

@@ -10,7 +10,7 @@ namespace jax_ops::depthwise::register_window {
 namespace {
 
 // A run is about this many widths, of which it reads one again, unless that leaves the GPU idle.
-constexpr int64_t kForwardRunWidths = 6, kWideForwardRunWidths = 8;
+constexpr int64_t kForwardRunWidths = 6, kWideForwardRunWidths = 8, kFusedForwardRunWidths = 12;
 constexpr int64_t kBackwardRunWidths = 64;
 constexpr int64_t kBlockSteps = 64;
 constexpr int64_t kRunSetupSteps = 8;
@@ -80,6 +80,7 @@ std::optional<Plan> plan_walk(const Problem& conv, std::span<const TileShape> sh
   const int64_t walkers = conv.instances * conv.batch * phases * tiles * lanes;
   const int64_t resident = conv.gpu.multiprocessors * shape->min_blocks * kBlockThreads;
   const int64_t widths = conv.is_backward() && !keeps_abreast(*shape) ? kBackwardRunWidths
+                         : conv.is_fused()                            ? kFusedForwardRunWidths
                          : shape->history > 16                        ? kWideForwardRunWidths
                                                                       : kForwardRunWidths;
   const int64_t runs = count_runs(steps, most<int64_t>(conv.width, 4) * widths,
