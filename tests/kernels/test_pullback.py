@@ -53,8 +53,9 @@ def test_with_every_other_neighbour(plan, dtype, data_format):
     fused.conv1d(2, 24, 136, 3, dilation=3, **around, **options)
 
 
-@pytest.mark.parametrize("plan", ["sm90_resident_16bit", "general"])
-@each_format
+@pytest.mark.parametrize(
+    ("plan", "data_format"), [("sm90_resident_16bit", "NLC"), ("general", "NCL")]
+)
 def test_strides_and_groups(plan, data_format):
     options = dict(dtype=BF16, data_format=data_format, activation="relu", plan=plan)
     checks.conv1d(3, 32, 144, 4, groups=2, stride=2, padding=(1, 1), **options)

@@ -58,19 +58,14 @@ struct Kernel {
     }
   }
 
-  // A tile's buffers are free only once the tile before the last has left them, which is late. So
-  // the next tile's sources wait in L2.
-  JAX_OPS_DEVICE void fetch_sources(int turn, int count, Team team) const {
-    const Spans& spans = plan.fprop.result;
+  // They come late, once the tile before the last has left. A prefetch costs more than the wait.
+  // slower.
+  JAX_OPS_DEVICE void fetch_sources(int turn, Team team) const {
     device::Mbarrier& own = mbarrier(plan, kSources, turn & 1);
     JAX_OPS_ROLLED
-    for (int i = !plan.sources.residual; i <= !!plan.sources.factors; ++i) {
-      fetch_boxes(plan, spans, source_maps[i], Record::of(plan, turn), 2 * i + (turn & 1), own,
-                  team);
-      if (turn + 1 == count) continue;
-      each_box(plan, spans, Record::of(plan, turn + 1), 0, team,
-               [&](void*, auto... corner) { device::tma_prefetch(source_maps[i], corner...); });
-    }
+    for (int i = !plan.sources.residual; i <= !!plan.sources.factors; ++i)
+      fetch_boxes(plan, plan.fprop.result, source_maps[i], Record::of(plan, turn),
+                  2 * i + (turn & 1), own, team);
     own.arrive();
   }
 
@@ -92,7 +87,7 @@ struct Kernel {
       }
       if (warp == kProducerWarps - 1) write_records(turn, count);
       device::await_stores();
-      if (kFused && plan.sources && turn + 1 < count) fetch_sources(turn + 1, count, team);
+      if (kFused && plan.sources && turn + 1 < count) fetch_sources(turn + 1, team);
     }
   }
 
