@@ -60,26 +60,26 @@ struct BackwardKernel {
     T* dx = lane.result(arrays.dx, conv.length);
     PrologueOf<T, kFused> prologue(conv, arrays, lane.instance, lane.channel_tile);
     bool recomputes = !arrays.epilogue.is_bare(), wants_inputs = arrays.dx || arrays.dstate;
-    if constexpr (kFused)
+    Signal signal{}, part{}, dinput{};
+    if constexpr (kFused) {
       recomputes |= arrays.gate.data != nullptr, wants_inputs = arrays.wants_inputs();
+      signal = lane.channel_of(arrays.input), dinput = lane.channel_of(arrays.dinput);
+      part = lane.channel_of(arrays.part_of(lane.channel_tile));
+    }
     const bool wants_weights = arrays.sums.of[0].data;
     float totals[kPlaces + 1] = {};
 
     const auto load = [&](Slot slot) {
       const auto counts = lane.has_taps() ? lane.count_taps(slot) : typename Lane::Counts{};
       if constexpr (kFused) {
-        const auto input = [&](const Signal& signal) {
-          return lane.load(signal, slot, lane.inputs(slot));
+        const auto input = [&](const Signal& array) {
+          return lane.load(array, slot, lane.inputs(slot));
         };
-        const auto output = [&](const Signal& signal) {
-          return lane.load(signal, slot, lane.outputs(slot));
+        const auto output = [&](const Signal& array) {
+          return lane.load(array, slot, lane.outputs(slot));
         };
-        return Loaded{input(arrays.input),
-                      output(arrays.part_of(lane.channel_tile)),
-                      counts,
-                      input(arrays.input_gate),
-                      input(arrays.residual),
-                      output(arrays.gate)};
+        return Loaded{input(signal),          output(part),       counts, input(arrays.input_gate),
+                      input(arrays.residual), output(arrays.gate)};
       } else {
         return Loaded{lane.inputs(slot).load(x, recomputes || wants_weights),
                       lane.outputs(slot).load(dy), counts};
@@ -143,7 +143,7 @@ struct BackwardKernel {
             [&](const float* dgate) { lane.store(arrays.dinput_gate, slot, inputs, dgate); });
         JAX_OPS_UNROLL
         for (int i = 0; i < kSpan; ++i) sums[i] += loaded.residual[i];
-        lane.store(arrays.dinput, slot, inputs, sums);
+        lane.store(dinput, slot, inputs, sums);
       } else {
         inputs.store(dx, sums, lane.owner && arrays.dx);
       }

@@ -18,6 +18,10 @@ struct FpropKernel {
     const T* x = lane.operand(arrays.x, conv.length);
     T* y = lane.result(arrays.y, conv.out_length);
     const PrologueOf<T, kFused> prologue(conv, arrays, lane.instance, lane.channel_tile);
+    Signal input{}, part{};
+    if constexpr (kFused)
+      input = lane.channel_of(arrays.input),
+      part = lane.channel_of(arrays.part_of(lane.channel_tile));
     struct Loaded {
       typename Lane::Counts counts;
       Pack<T, kSpan> x, input_gate;
@@ -26,7 +30,7 @@ struct FpropKernel {
     const auto load = [&](typename Lane::Slot slot) {
       Loaded loaded{};
       if constexpr (kFused) {
-        loaded.x = lane.load(arrays.input, slot, lane.inputs(slot));
+        loaded.x = lane.load(input, slot, lane.inputs(slot));
         loaded.input_gate = lane.load(arrays.input_gate, slot, lane.inputs(slot));
         loaded.sources = {lane.load(arrays.gate, slot, lane.outputs(slot)),
                           lane.load(arrays.residual, slot, lane.outputs(slot))};
@@ -48,7 +52,7 @@ struct FpropKernel {
       lane.convolve(window, masked, counts, sums);
       if constexpr (kFused) {
         const auto store = [&](void*, const float* values) {
-          lane.store(arrays.part_of(lane.channel_tile), slot, lane.outputs(slot), values);
+          lane.store(part, slot, lane.outputs(slot), values);
         };
         finish<Lane::kOutputs>(arrays.epilogue, arrays.sources(), loaded.sources, sums, store,
                                nullptr);

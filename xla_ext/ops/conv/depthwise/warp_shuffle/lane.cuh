@@ -123,6 +123,12 @@ class ShuffleLane : public ChannelBlock<T, kWindowShapes[kShape].places()> {
     return piece<kOutputs>(slot.row, slot.position >> (kStride - 1), conv.out_length);
   }
 
+  // The block's channel of an array that every pass uses, so that none looks for it again.
+  JAX_OPS_DEVICE Signal channel_of(const Signal& signal) const {
+    T* first = signal.data ? signal.at<T>(instance, 0, this->channel_tile, 0) : nullptr;
+    return {.data = device::keep(first), .batch_stride = signal.batch_stride};
+  }
+
   // A piece of a neighbour, whose rows are whole slots.
   template <int N>
   JAX_OPS_DEVICE Pack<T, N> load(const Signal& signal, Slot slot, Piece<N> at) const {
@@ -157,6 +163,10 @@ class ShuffleLane : public ChannelBlock<T, kWindowShapes[kShape].places()> {
     const auto packed = with_neighbours<kLeft, kRight>(own);
     JAX_OPS_UNROLL
     for (int i = 0; i < kWindow; ++i) window[i] = packed[i];
+    // With a stride, nvcc would unpack an input again for each of its many taps.
+    JAX_OPS_UNROLL
+    for (int i = 0; i < kWindow - 1 && kStride > 1 && kIsHalf<T>; ++i)
+      window[i] = device::as_float(uint32_t(device::keep(int(device::as_bits(window[i])))));
   }
 
   JAX_OPS_DEVICE bool has_taps() const { return kIrregular && arrays.taps.data; }
