@@ -52,12 +52,6 @@ JAX_OPS_DEVICE void load_sources(const Sources& sources, int64_t offset, bool ex
   residual.load_if(exists && sources.residual, static_cast<const T*>(sources.residual) + offset);
 }
 
-template <typename T>
-JAX_OPS_DEVICE void prefetch_sources(const Sources& sources, int64_t offset) {
-  if (sources.factors) device::prefetch(static_cast<const T*>(sources.factors) + offset);
-  if (sources.residual) device::prefetch(static_cast<const T*>(sources.residual) + offset);
-}
-
 // The same with sources.
 template <int N, typename Values, typename Acc, typename Store>
 JAX_OPS_DEVICE void finish(const Epilogue& epilogue, const Sources& sources,

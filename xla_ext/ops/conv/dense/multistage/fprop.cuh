@@ -183,7 +183,6 @@ struct FpropKernel {
       const int columns =
           least(N, (is_short ? plan.kinds[1].end : plan.kinds[0].end) - first_column);
       float bias = results.fetch_bias(item, first_column);
-      results.prefetch(item, first_column, columns);
       const bool busy =
           (me.first_row & -kTileRows) < p.count + (plan.rows - plan.advance) - item.window;
       Corner at = item;

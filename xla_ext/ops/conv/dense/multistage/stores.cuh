@@ -28,25 +28,6 @@ struct Stores {
 
   JAX_OPS_DEVICE bool is_bare() const { return p.epilogue.is_bare() && !p.sources; }
 
-  // A thread waits for each batch of the sources in turn, so the tile's should be in L2 by then.
-  JAX_OPS_DEVICE void prefetch(const Corner& at, int first_column, int columns) const {
-    constexpr int kLine = 128 / sizeof(T), kAbreast = 4;
-    if (JAX_OPS_LIKELY(!p.sources) || p.out_stride != 1 || p.fold) return;
-    const bool last = p.y.channels_last();
-    const int me = device::thread_index_anew(),
-              rows = least<int64_t>(p.count - at.window, plan.rows);
-    const int64_t origin =
-        p.y.offset(at.instance, at.row, at.group * p.outs + first_column, at.window);
-    JAX_OPS_ROLLED
-    for (int line = me / kAbreast; line < (last ? rows : columns);
-         line += device::thread_count() / kAbreast) {
-      JAX_OPS_ROLLED
-      for (int i = me % kAbreast * kLine; i < (last ? columns : rows); i += kAbreast * kLine)
-        prefetch_sources<T>(p.sources,
-                            origin + line * (last ? p.y.position_stride : p.y.channel_stride) + i);
-    }
-  }
-
   // Each of the first N threads prepares one column.
   JAX_OPS_DEVICE float fetch_bias(const Corner& at, int first_column) const {
     const Column mine(plan.kinds, p.y.channels_last(), first_column, device::thread_index_anew());

@@ -29,15 +29,12 @@ struct WgradWarpgroup {
     return Ring::mbarrier(plan, Ring::kInput);
   }
 
-  // The input has only one buffer, so it waits in L2 for a few tiles first.
+  // The input has only one buffer, so the second warp sends the next tile's to L2.
   static JAX_OPS_DEVICE void fetch_input(const Plan& plan, const Block& block,
                                          const device::TensorMap& map, int turn) {
-    constexpr int kAhead = 2;
     const int me = device::thread_index(), warp = me / kWarp;
-    if (me % kWarp != 0 || warp > (turn == 0 ? kAhead : 1)) return;
-    if (warp > 0) turn += kAhead + 1 - warp;
-    if (turn >= block.tiles) return;
-    const Tile tile(plan, block, turn);
+    if (me % kWarp != 0 || warp > 1 || turn + warp >= block.tiles) return;
+    const Tile tile(plan, block, turn + warp);
     locate_box<kLast>(plan, block, plan.input, tile.row, 0, tile.window, [&](auto... corner) {
       if (warp > 0) return device::tma_prefetch(map, corner...);
       mbarrier(plan).expect(N * kTileRows * sizeof(float));

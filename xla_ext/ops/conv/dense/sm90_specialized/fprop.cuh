@@ -203,7 +203,6 @@ struct FpropKernel {
             results.fetch_biases(item.instance, item.group, item.first_column, true));
       tile = item.tile;
       const int first_window = item.first_window + ring.warp * 16 * kTiles;
-      results.prefetch(item.instance, first_window);
       // Rows past the last window repeat it.
       int rows[kTiles];
       JAX_OPS_UNROLL

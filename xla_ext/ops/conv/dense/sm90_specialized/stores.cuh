@@ -86,19 +86,6 @@ class WarpStores {
     }
   }
 
-  // Sends the warp's part of the sources to L2, a staged line for each lane.
-  JAX_OPS_DEVICE void prefetch(int instance, int first_window) const {
-    if (JAX_OPS_LIKELY(!out_.sources)) return;
-    const bool last = out_.channels_last;
-    const Place window = place_of(first_window + (last ? lane_ % kWindows : 0));
-    JAX_OPS_ROLLED
-    for (int i = last ? 0 : lane_; i < N; i += kChunkColumns) {
-      if (lands(window, columns()[i]))
-        prefetch_sources<T>(out_.sources, instance * out_.instance_stride +
-                                              (unsigned(window.offset) + columns()[i].offset));
-    }
-  }
-
   JAX_OPS_DEVICE void store(const Sums& sums, int instance, int first_window, int columns) const {
     if (out_.adjacent)
       return JAX_OPS_LIKELY(!out_.sources) ? store_directly<false>(sums, instance, first_window)
