@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from bench.harness.results import TENFOLD
 from bench.suites import cases, cliffs
 from bench.suites.choice import drawn_wide
 from jax_ops._conv import choice, dense, depthwise
@@ -147,10 +146,7 @@ def of_benchmark() -> list[Layer]:
     return [
         _of_case(case)
         for case in [*cases.load(), *cliffs.cases(small=False)]
-        if "conv" in case.op
-        and case.dtype != "float64"
-        and not case.name.endswith(TENFOLD)
-        and not case.options.get("state")
+        if "conv" in case.op and case.dtype != "float64" and not case.options.get("state")
     ]
 
 
