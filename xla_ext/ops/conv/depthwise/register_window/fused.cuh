@@ -189,10 +189,10 @@ struct FusedBackward {
       if (!kIsLean) own(x).load(step - H, late_x.of);
       if (walker.has_input_gate()) own(input_gate).load(step - H, late_gate.of);
       if (step + U < last) load(step + U);
-      x.template prefetch<U>(step + 2 * U), dy.template prefetch<U>(step + 2 * U);
-      if (walker.has_input_gate()) input_gate.template prefetch<U>(step + 2 * U);
-      if (walker.has_gate()) gate.template prefetch<U>(step + 2 * U);
-      residual.template prefetch<U>(step + U);
+      if (kIsLean) {  // the other is faster without
+        x.template prefetch<U>(step + 2 * U), dy.template prefetch<U>(step + 2 * U);
+        residual.template prefetch<U>(step + U);
+      }
       Pack<uint8_t, U> counts{};
       const bool masked =
           (arrays.taps.data || !dy.covers(step, U)) && walker.count_taps(item, dy, step, counts);
