@@ -20,6 +20,7 @@ struct Activation {
   double slope;
 
   JAX_OPS_INLINE explicit operator bool() const { return kind != kNone; }
+  bool takes_exponential() const { return *this && kind != kRelu && kind != kLeakyRelu; }
 
   auto operator<=>(const Activation&) const = default;
 };

@@ -25,7 +25,7 @@ struct Rates {
   double scale_tf32 = 0.581, scale_16bit = 0.6, alone = 2.49, byte = 0.0924, scattered = 1.61,
          ragged_end = 245;
   double fprop = 8670, fprop_stage = 351, item = 53.5, chunk = 458, sum = 4.17, store = 8.77,
-         slow_store = 4.46, vector_line = 0.00145, scalar_line = 0.929, source = 60.3;
+         slow_store = 4.46, vector_line = 0.00145, scalar_line = 0.929, source = 61.7;
   EpilogueRates epilogue{.activated = 2.99, .saved = 3.62};
   double weight_copy = 374, weight_piece = 24.6, packing = 8720, packed_kib = 6.42, split_k = 1740,
          split_sum = 7.81;
@@ -61,7 +61,7 @@ struct Rates {
          starving = 81.9;
   double item = 41, producer_item = 204, sum = 2.3, chunk = 173, store = 0.0417, strided_store = 5.97,
          staged_store = 5.78, stored_shared = 0.0462, stored_traffic = 0.000521, short_run = 0.0343,
-         store_instruction = 3.4, source_chunk = 538, source_byte = 0.143;
+         store_instruction = 3.4, source_chunk = 803, source_byte = 0.141;
   EpilogueRates epilogue{.activated = 9.15, .saved = 10.3};
   double packing = 2220, packed_byte = 0.00138, resident_vector = 0.0358, first_weight = 3.06e-05,
          gather_round = 671, gathered_vector = 0.84, gathered_wait = 0.137;
@@ -83,8 +83,8 @@ namespace sm90_resident_16bit {
 struct Rates {
   double launch = 8290, wgrad = 10300, weight = 0.143;
   double tile = 260, job = 292, group_job = 63.5, mask = 2.64, boxed_pair = 8.74, pair = 1.85, line = 5.62;
-  double prologue_slot = 0.00131, prologue_tile = 8.34, source_column = 1.77, source_element = 0.00123,
-         source_conflict = 12.1, pullback_slot = 0.5;
+  double source_launch = 1300, source_column = 2.54, source_element = 0.000804, source_conflict = 6.31,
+         prologue_exponential = 2.38, pullback_slot = 0.0893;
   EpilogueRates epilogue{.activated = 22.6, .saved = 6.77};
   double rows = 22.1, column = 0.139, slot = 0.0356, scattered_column = 6.12;
   double fetched_line = 24, stored_line = 26.4, box_line = 1.64, element = 0.000319,
@@ -96,8 +96,8 @@ namespace sm90_resident_tf32 {
 struct Rates {
   double launch = 7380, weight = 0.13, element = 0.00186, wait = 1500, waited_byte = 0.0339;
   double stage = 132, byte_last = 0.0195, byte_first = 0.0146, step = 10.7, column = 0.52,
-         vector_out = 4.47, scalar_out = 9.15, prologue_byte = 0.0577, source_out = 6.23, source_element = 0.00198;
-  double pullback_byte = 0.15;
+         vector_out = 4.47, scalar_out = 9.15, prologue_byte = 0.0294, source_out = 6.23, source_element = 0.00192;
+  double pullback_byte = 0.0999, prologue_exponential = 0.0857;
   EpilogueRates epilogue{.activated = 1.49, .saved = 0.97};
   double wgrad = 7590, wgrad_weight = 0.313, wgrad_tile = 527, wgrad_unit = 327, wgrad_column = 0.649;
 };
@@ -202,15 +202,15 @@ struct Rates {
 namespace sm90_banded {
 struct Rates {
   KernelRates last{
-    {5440, 0, 28.6, 0.134, 0.01, 0.04, 0.0283, 0, 0.0281, 0.0948, 0.018, 24.8, 0.000455},
-    {5370, 4120, 16.6, 0.116, 0.01, 0.04, 0.0643, 0.0639, 0.035, 0.08, 0.018, 7.21, 0.000467}};
+    {5750, 0, 39.1, 0.126, 0.01, 0.04, 0.0239, 0, 0.0304, 0.0837, 0.018, 12.7, 0.000492},
+    {5490, 3960, 15.5, 0.116, 0.01, 0.04, 0.0506, 0.0404, 0.0374, 0.08, 0.018, 6.06, 0.000496}};
   KernelRates first{
-    {6490, 0, 26, 0.084, 0.01, 0.04, 0.895, 0, 0.0314, 0.114, 0.018, 14.4, 0.000449},
-    {5370, 3930, 18.6, 0.148, 0.01, 0.04, 0.309, 0.041, 0.0367, 0.08, 0.018, 7.51, 0.000404}};
+    {6150, 0, 44.2, 0.0679, 0.01, 0.04, 1.84, 0, 0.0346, 0.108, 0.018, 3.65, 0.000484},
+    {5360, 4310, 19.4, 0.152, 0.01, 0.04, 0.381, 0.0393, 0.0353, 0.08, 0.018, 5.01, 0.000418}};
   struct {
     double launch, latency, block, element, term, filter_term, scattered, group;
-  } any_width{.launch = 8110, .latency = 5.36, .block = 319, .element = 0.132, .term = 0.182, .filter_term = 0.0799,
-              .scattered = 0.346, .group = 113};
+  } any_width{.launch = 6310, .latency = 4.83, .block = 328, .element = 0.0966, .term = 0.214, .filter_term = 0.0852,
+              .scattered = 0.456, .group = 112};
 };
 }  // namespace sm90_banded
 

@@ -23,9 +23,12 @@ double issuing(const Rates& k, const Plan& plan, double used, double epilogue) {
                                                             : k.pair;
     work += pair * input.live_chunks * input.pairs.divisor(), lines += lines_of(input);
   }
-  const Input& last = plan.inputs[plan.has_wgrad];
-  if (plan.prologue) work += k.prologue_tile + k.prologue_slot * last.places * last.strips;
-  if (plan.pullback) work += k.pullback_slot * plan.inputs[0].places * plan.inputs[0].strips;
+  const auto slots = [](const Input& input) { return input.places * input.strips; };
+  work += k.prologue_exponential * plan.prologue.takes_exponential() *
+          slots(plan.inputs[plan.has_wgrad]);
+  work += (k.pullback_slot * bool(plan.pullback) +
+           k.prologue_exponential * plan.pullback.activation.takes_exponential()) *
+          slots(plan.inputs[0]);
   work +=
       ((k.source_column + k.source_conflict * !p.result.unit) * plan.sources.count() + epilogue) *
       ceil_div(p.jobs, p.warpgroups) * plan.groups * p.columns;
@@ -76,7 +79,8 @@ Work Family::work(const Problem& problem, const Plan& plan, const Rates& k) {
       ((k.element * elements + k.source_element * sources) / tiles + k.staged_element * staged) *
       (plan.depth == 2 ? k.shallow : 1);
   const double weights = plan.groups * p.taps * p.steps_of_tap * kStepChannels * p.columns;
-  return {k.launch + plan.has_wgrad * k.wgrad + waves * k.weight * weights +
+  return {k.launch + k.source_launch * plan.is_fused() + plan.has_wgrad * k.wgrad +
+              waves * k.weight * weights +
               tiles * issuing(k, plan, used, k.epilogue.of(problem.fprop)),
           {tiles * memory, tiles * shared_memory(k, plan, used), tiles * k.box_line * box_lines,
            tiles * copying(k, plan)},

@@ -8,9 +8,13 @@ Work Family::work(const Problem& problem, const Plan& plan, const Rates& k) {
   const double waves = ceil_div(plan.grid.blocks, problem.gpu.multiprocessors),
                tiles = waves * ceil_div(plan.items, plan.splits), both = plan.has_wgrad;
   const double units = plan.chunks * p.taps, terms = units * plan.height;
+  const auto activating = [&](const Activation& activation, double byte) {
+    return bool(activation) * plan.stage_bytes *
+           (byte + k.prologue_exponential * activation.takes_exponential());
+  };
   const double stage = k.stage +
                        plan.stage_bytes * (p.x.channels_last() ? k.byte_last : k.byte_first) +
-                       plan.stage_bytes * k.prologue_byte * bool(p.prologue);
+                       activating(p.prologue, k.prologue_byte);
   const double working =
       terms / kStepTerms * (k.step + k.column * plan.columns) +
       both * (k.wgrad_tile + units * (k.wgrad_unit + k.wgrad_column * plan.columns)) +
@@ -25,7 +29,7 @@ Work Family::work(const Problem& problem, const Plan& plan, const Rates& k) {
   const double sources =
       1.0 * p.instances * p.groups * p.batch *
       (p.sources.count() * p.count * p.outs + bool(plan.pullback) * p.x.length * p.channels);
-  const double pulling = bool(plan.pullback) * plan.stages * plan.stage_bytes * k.pullback_byte;
+  const double pulling = plan.stages * activating(plan.pullback.activation, k.pullback_byte);
   return {
       k.launch + both * k.wgrad + waves * (k.weight + k.wgrad_weight * both) * terms * plan.columns,
       {tiles * working, tiles * waiting, tiles * pulling,

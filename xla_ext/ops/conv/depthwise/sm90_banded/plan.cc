@@ -10,6 +10,7 @@ namespace {
 constexpr int64_t kLongestLine = 1 << 22, kLongestRow = 1 << 25, kMostItems = 1 << 29;
 // What starting and ending a block costs, in tiles.
 constexpr int64_t kBlockTiles = 2, kMostWaves = 8;
+constexpr int64_t kLeastReachFirst = 4;  // with channels first
 
 // The share of `items` among blocks with which the last wave of them ends soonest.
 int64_t count_parts(int64_t items, int64_t columns, int64_t resident, int64_t max_parts) {
@@ -40,6 +41,8 @@ std::optional<TilePlan> plan_of(const Problem& conv) {
     return {};
   if (!conv.is_regular() || conv.batch == 0 || conv.length == 0) return {};
   if (is_causal(conv) && conv.width <= kSameBitsWidth) return {};
+  // The others tie on so short a window, and are faster once the arrays are far larger than L2.
+  if (!conv.channels_last && conv.reach() < kLeastReachFirst && !conv.is_fused()) return {};
   // Sums of float16 numbers cannot reach every weight of another type.
   if (conv.type == Type::kF16 && conv.weight_type != conv.type) return {};
   const int64_t longest = most(conv.length, conv.out_length);
