@@ -143,7 +143,7 @@ def one_channel_backward():
 def dense_general():
     for dtype in NARROW:
         yield unit("general", 2, 3, 50, 3, dtype=dtype)
-        yield dense("general", 2, 3, 50, 3, activation="relu", dtype=dtype)
+        yield unit("general", 2, 3, 50, 3, activation="relu", dtype=dtype)
     for dtype in FLOATS:
         yield dense("general", 2, 3, 50, 2, outs=5, stride=3, dtype=dtype, precision="highest")
 

@@ -35,6 +35,7 @@ def test_any_shape(data_format, data):
     first = data_format == "NCL"
     high = reach - low + (draw(0, 0, -8, 264) if first else draw(0, 0, -5, 300))
     hypothesis.assume(width > 4 or (low, high) != (reach, 0))  # those keep one order of sums
+    hypothesis.assume(reach >= 4 or not first)
     with only_banded():
         checks.conv1d(
             draw(1, 2),

@@ -25,7 +25,8 @@ struct Rates {
   double scale_tf32 = 0.581, scale_16bit = 0.6, alone = 2.49, byte = 0.0924, scattered = 1.61,
          ragged_end = 245;
   double fprop = 8670, fprop_stage = 351, item = 53.5, chunk = 458, sum = 4.17, store = 8.77,
-         slow_store = 4.46, vector_line = 0.00145, scalar_line = 0.929, source = 61.7;
+         slow_store = 4.46, vector_line = 0.00145, scalar_line = 0.929;
+  double source_wait = 936, source = 41.9;
   EpilogueRates epilogue{.activated = 2.99, .saved = 3.62};
   double weight_copy = 374, weight_piece = 24.6, packing = 8720, packed_kib = 6.42, split_k = 1740,
          split_sum = 7.81;
@@ -61,7 +62,8 @@ struct Rates {
          starving = 81.9;
   double item = 41, producer_item = 204, sum = 2.3, chunk = 173, store = 0.0417, strided_store = 5.97,
          staged_store = 5.78, stored_shared = 0.0462, stored_traffic = 0.000521, short_run = 0.0343,
-         store_instruction = 3.4, source_chunk = 803, source_byte = 0.141;
+         store_instruction = 3.4, source_chunk = 402, source_square = 138, source_line = 1.43,
+         source_byte = 0.148;
   EpilogueRates epilogue{.activated = 9.15, .saved = 10.3};
   double packing = 2220, packed_byte = 0.00138, resident_vector = 0.0358, first_weight = 3.06e-05,
          gather_round = 671, gathered_vector = 0.84, gathered_wait = 0.137;
@@ -83,8 +85,8 @@ namespace sm90_resident_16bit {
 struct Rates {
   double launch = 8290, wgrad = 10300, weight = 0.143;
   double tile = 260, job = 292, group_job = 63.5, mask = 2.64, boxed_pair = 8.74, pair = 1.85, line = 5.62;
-  double source_launch = 1300, source_column = 2.54, source_element = 0.000804, source_conflict = 6.31,
-         prologue_exponential = 2.38, pullback_slot = 0.0893;
+  double source_launch = 1270, source_column = 2.33, source_element = 0.000808, source_conflict = 6.39,
+         prologue_exponential = 2.41, pullback_slot = 0.0957;
   EpilogueRates epilogue{.activated = 22.6, .saved = 6.77};
   double rows = 22.1, column = 0.139, slot = 0.0356, scattered_column = 6.12;
   double fetched_line = 24, stored_line = 26.4, box_line = 1.64, element = 0.000319,
@@ -96,8 +98,8 @@ namespace sm90_resident_tf32 {
 struct Rates {
   double launch = 7380, weight = 0.13, element = 0.00186, wait = 1500, waited_byte = 0.0339;
   double stage = 132, byte_last = 0.0195, byte_first = 0.0146, step = 10.7, column = 0.52,
-         vector_out = 4.47, scalar_out = 9.15, prologue_byte = 0.0294, source_out = 6.23, source_element = 0.00192;
-  double pullback_byte = 0.0999, prologue_exponential = 0.0857;
+         vector_out = 4.47, scalar_out = 9.15, prologue_byte = 0.0293, source_out = 6.29, source_element = 0.00198;
+  double pullback_byte = 0.1, prologue_exponential = 0.0857;
   EpilogueRates epilogue{.activated = 1.49, .saved = 0.97};
   double wgrad = 7590, wgrad_weight = 0.313, wgrad_tile = 527, wgrad_unit = 327, wgrad_column = 0.649;
 };

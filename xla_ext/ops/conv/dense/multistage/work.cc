@@ -71,11 +71,15 @@ Load storing(const Rates& k, const Fprop& p, const FpropPlan& plan) {
   const int64_t chunks =
       ceil_div(least<int64_t>(shape.columns, p.outs * p.phases), 1 << plan.chunk_bits);
   const int slow = plan.slice_bits || !(last || plan.plain_stores) ? 1 << plan.slice_bits : 0;
+  // A thread waits for each batch of the sources in turn, whatever the others do.
+  const double turns = bool(p.sources) * columns * (last ? rows : plan.rows) /
+                       (plan.vector_stores ? 4 : 1) / plan.grid.threads;
   return {warpgroups_of(plan) * (k.item + k.chunk * chunks + k.sum * shape.tiles * shape.columns) +
-          columns * rows / (plan.vector_stores ? 4 : 1) / kWarp *
-              (k.store + k.slow_store * slow + k.source * p.sources.count()) +
-          k.epilogue.of(p) * shape.columns * rows / kWarp +
-          (last ? rows : columns) * (plan.vector_stores ? k.vector_line : k.scalar_line)};
+              columns * rows / (plan.vector_stores ? 4 : 1) / kWarp *
+                  (k.store + k.slow_store * slow + k.source * p.sources.count()) +
+              k.epilogue.of(p) * shape.columns * rows / kWarp +
+              (last ? rows : columns) * (plan.vector_stores ? k.vector_line : k.scalar_line),
+          turns * k.source_wait};
 }
 
 }  // namespace

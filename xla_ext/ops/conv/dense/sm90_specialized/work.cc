@@ -105,7 +105,9 @@ Work FpropFamily::work(const Problem& problem, const Plan& plan, const Rates& k)
   const int sources = problem.fprop.sources.count();
   const double issue =
       k.item + shape.columns * shape.tiles * (k.sum + k.epilogue.of(problem.fprop)) +
-      is_staged * std::ceil(columns / kChunkColumns) * (k.chunk + k.source_chunk * sources) +
+      is_staged * std::ceil(columns / kChunkColumns) * (k.chunk + k.source_chunk * bool(sources)) +
+      bool(sources) * columns *
+          (is_staged ? k.source_square * shape.tiles / 16 : k.source_line * size) +
       stores * (out.out_stride == 1 || out.adjacent ? k.store : k.strided_store);
   const int first = !out.channels_last,
             short_runs = (out.bytes < kVectorBytes) + first * (shape.tiles == 1);
