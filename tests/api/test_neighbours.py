@@ -4,15 +4,26 @@ import functools
 import re
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import jax_ops
-from tests import fused
+from tests import fused, reference
 from tests.fused import ARRAY
-from tests.support import BF16, EXAMPLES, F16, F32, F64, custom_calls, integers
+from tests.support import (
+    BF16,
+    EXAMPLES,
+    F16,
+    F32,
+    F64,
+    custom_calls,
+    integers,
+    value_and_gradients,
+    wide,
+)
 
 ACTIVATIONS = [None, "silu", "relu", "gelu", "gelu_tanh", "elu", "tanh", "sigmoid"]
 ACTIVATIONS += [("leaky_relu", 0.5)]
@@ -148,6 +159,18 @@ def test_the_input_is_the_last_result(batch):
         actual = jax.tree.leaves(conv(return_input=True, **options))
         for pair in zip(actual, expected, strict=True):
             np.testing.assert_array_equal(*pair)
+
+
+@pytest.mark.parametrize("dtype", [BF16, F16], ids=str)
+def test_plain_gelu_of_every_16_bit_number(dtype):
+    x = np.arange(1 << 16, dtype=np.uint16).view(dtype)
+    x = x[abs(x.astype(F32)) < 1e4].reshape(1, 1, -1)
+    gelu = lambda x: jax_ops.conv1d(
+        x, np.ones((1, 1, 1), dtype), input_activation="gelu", implementation="xla"
+    )
+    y, (slope,) = value_and_gradients(gelu, [x], np.ones_like(x))
+    for actual, expected in zip((y, slope), reference.activation("gelu", wide(x)), strict=True):
+        np.testing.assert_allclose(wide(actual), expected, float(jnp.finfo(dtype).eps), 3e-7)
 
 
 def test_explain_names_what_runs_beside_a_kernel():
