@@ -85,8 +85,8 @@ namespace sm90_resident_16bit {
 struct Rates {
   double launch = 8290, wgrad = 10300, weight = 0.143;
   double tile = 260, job = 292, group_job = 63.5, mask = 2.64, boxed_pair = 8.74, pair = 1.85, line = 5.62;
-  double source_launch = 1270, source_column = 2.33, source_element = 0.000808, source_conflict = 6.39,
-         prologue_exponential = 2.41, pullback_slot = 0.0957;
+  double source_launch = 1330, source_column = 2.82, source_element = 0.000786, source_conflict = 6.5,
+         prologue_exponential = 2.48, pullback_slot = 0.113, pullback_exponential = 0.374;
   EpilogueRates epilogue{.activated = 22.6, .saved = 6.77};
   double rows = 22.1, column = 0.139, slot = 0.0356, scattered_column = 6.12;
   double fetched_line = 24, stored_line = 26.4, box_line = 1.64, element = 0.000319,

@@ -27,7 +27,7 @@ double issuing(const Rates& k, const Plan& plan, double used, double epilogue) {
   work += k.prologue_exponential * plan.prologue.takes_exponential() *
           slots(plan.inputs[plan.has_wgrad]);
   work += (k.pullback_slot * bool(plan.pullback) +
-           k.prologue_exponential * plan.pullback.activation.takes_exponential()) *
+           k.pullback_exponential * plan.pullback.activation.takes_exponential()) *
           slots(plan.inputs[0]);
   work +=
       ((k.source_column + k.source_conflict * !p.result.unit) * plan.sources.count() + epilogue) *
