@@ -13,6 +13,7 @@ from jax.custom_derivatives import SymbolicZero, zero_from_primal
 
 from jax_ops._core import dispatch, sharding
 from jax_ops._core.call import fill, present
+from jax_ops._core.handed import handed_on
 from jax_ops._core.kernel import Arrays, Implementation, Kernel, accumulator, struct_of
 from jax_ops._core.tangent import LinearMap, tangent_p
 from jax_ops._core.zeros import zeros_of
@@ -39,7 +40,7 @@ def _plain_function(operator: str) -> Callable[..., Arrays]:
 
 def _evaluate(kernel: Kernel, implementation: Implementation, *operands: Any) -> Arrays:
     run = functools.partial(dispatch.run, implementation=implementation)
-    return list(kernel.evaluate(run, operands))
+    return handed_on(kernel.evaluate(run, operands), operands)
 
 
 _differentiable = jax.custom_jvp(_evaluate, nondiff_argnums=(0, 1))
@@ -104,8 +105,9 @@ class _Wanted:
 def _forward(kernel: Kernel, implementation: Implementation, *primals: Any) -> tuple[Arrays, Any]:
     wanted = tuple(jax.typeof(x.value) if x is not None and x.perturbed else None for x in primals)
     run = functools.partial(dispatch.run, implementation=implementation)
-    results, saved = kernel.forward(run, [x if x is None else x.value for x in primals])
-    return list(results), (_Wanted(wanted), saved)
+    operands = [x if x is None else x.value for x in primals]
+    results, saved = kernel.forward(run, operands)
+    return handed_on(results, operands), (_Wanted(wanted), saved)
 
 
 def _backward(

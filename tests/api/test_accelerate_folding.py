@@ -248,3 +248,20 @@ def test_the_gaps_that_a_kernel_leaves_in_dx_are_filled(wanted):
 
     with plans.forcing("register_window"):
         assert_unchanged(function, normal(0, (8, 512, 96)), normal(1, (64, 1, 4)))
+
+
+@pytest.mark.parametrize("kind", ["dense", "depthwise", "snake"])
+def test_an_ensemble_of_units_that_share_their_input(kind):
+    def unit(x, w, alpha):
+        w = w[:, :1] if kind == "depthwise" else w
+        f = (lambda y: y + jnp.sin(alpha * y) ** 2 / alpha) if kind == "snake" else jax.nn.silu
+        return (x + conv(f(conv(f(x), w)), w)).sum((1, 2))
+
+    args = X, np.stack([W, -W, W / 2]), np.stack([B, B + 1, B + 2])
+    assert "skip path's gradient" in folded(unit, X, W, B)[0]
+    actual, expected = (
+        value_and_gradients(jax.jit(jax.vmap(f, (None, 0, 0))), args, normal(3, (3, 2)))
+        for f in (jax_ops.accelerate(unit, implementation="cuda"), unit)
+    )
+    for pair in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
+        np.testing.assert_allclose(*pair, rtol=1e-4, atol=1e-4)
