@@ -60,7 +60,7 @@ class _AtEnds(Kernel):
 
 @dataclasses.dataclass(frozen=True)
 class Pad(_AtEnds):
-    """`jnp.pad`, which by itself slices even the axes that it does not pad, sharded or not."""
+    """Line by line, since `jnp.pad` slices even the axes that it does not pad, sharded or not."""
 
     mode: str
 
@@ -70,9 +70,9 @@ class Pad(_AtEnds):
         return Signature([self.labels], [Result(tuple(shape), x.dtype, self.labels)])
 
     def plain(self, x: jax.Array) -> Arrays:
-        return [
-            jnp.pad(x, self.geometry.ordered((0, 0), (0, 0), (self.head, self.tail)), self.mode)
-        ]
+        line = lambda x: jnp.pad(x, (self.head, self.tail), self.mode)
+        channels = self.geometry.channel_axis - 1
+        return [jax.vmap(jax.vmap(line, channels, channels))(x)]
 
 
 @dataclasses.dataclass(frozen=True)

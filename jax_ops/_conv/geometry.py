@@ -1,6 +1,5 @@
 """The static description of a convolution, shared by all its kernels."""
 
-import functools
 import math
 from collections.abc import Hashable
 from typing import Any, NamedTuple, TypeVar
@@ -41,7 +40,10 @@ def _normal_pdf(x: jax.Array) -> jax.Array:
 @jax.custom_jvp
 def _normal_cdf(x: jax.Array) -> jax.Array:
     t = 1 / (1 + _CDF_SCALE * abs(x))
-    tail = _normal_pdf(x) * t * functools.reduce(lambda total, c: total * t + c, _CDF_SERIES)
+    series = jnp.zeros_like(x)
+    for coefficient in _CDF_SERIES:
+        series = (series + coefficient) * t
+    tail = _normal_pdf(x) * series
     return jnp.where(x < 0, tail, 1 - tail)
 
 

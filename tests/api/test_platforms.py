@@ -251,7 +251,7 @@ GROWN = {
     "jax_ops_depthwise_v1": [(10, 5, SLICED), (13, 5, CONVOLUTION)],
     "jax_ops_depthwise_backward_v1": [(14, 9, SLICED + " gradient_slices:i[]")],
     "jax_ops_dense_v1": [(3, 3, DENSE + ACTIVATED), (5, 3, DENSE), (5, 3, DENSE + ACTIVATED)],
-    "jax_ops_dense_input_gradient_v1": [(5, 2, DENSE + ACTIVATED)],
+    "jax_ops_dense_input_gradient_v1": [(5, 2, DENSE), (5, 2, DENSE + ACTIVATED)],
     "jax_ops_dense_backward_v1": [(5, 4, DENSE), (5, 4, DENSE + ACTIVATED)],
 }
 PINNED_ON_HOST = {"jax_ops_host_split_v1", "jax_ops_host_join_v1"}

@@ -131,6 +131,12 @@ def _unit(x, w, **kw):
     )
 
 
+def _skipped(x, w, **kw):
+    options = dict(groups=2, precision="highest", **kw)
+    y, x = jax_ops.conv1d(x, w, activation="gelu", return_input=True, **options)
+    return jax_ops.conv_transpose1d(y, w, padding_mode="replicate", residual=x, **options)
+
+
 def _snake(x, w, alpha, state, **kw):
     options = dict(stride=2, padding="causal", initial_state=state, return_state=True)
     snake = ("snake", alpha, 2 + jnp.tanh(alpha))
@@ -174,6 +180,7 @@ OPERATORS = [
     Operator("step", _step, ((8, 4, 1), (4, 3), (8, 4, 2)), "bc. c. bc."),
     Operator("gated", _gated, ((8, 5, 12), (4, 3), (4,), (8, 5, 4), (8, 2, 4)), "b.. .. . b.. b.."),
     Operator("unit", _unit, ((8, 4, 5), (4, 2, 3)), "b.. ..."),
+    Operator("skipped", _skipped, ((8, 4, 5), (4, 2, 3)), "b.. ..."),
     Operator("snake", _snake, ((8, 3, 4), (2, 3, 3), (3,), (8, 3, 2)), "b.. ... . b.."),
     Operator("dense", _dense, ((8, 4, 7), (8, 2, 3), (8,)), "b.. ... ."),
     Operator("dense-transposed", _transposed(1), ((8, 4, 3), (4, 2, 3), (2,)), "b.. ... ."),
