@@ -26,6 +26,8 @@ BESIDE_PREFIX = "jax_ops_beside_"
 
 GLU = Activation("glu")
 _STATIC = {"static": True}
+# In a model, a pass over fewer finds most of them in L2.
+_CACHED_MEGABYTES = 36
 
 
 @jax.tree_util.register_static
@@ -182,4 +184,5 @@ def after_beside(neighbours: Neighbours, x: jax.Array, y: jax.Array, geometry: G
 
 def pass_microseconds(array: Any, sources: int = 0) -> float:
     """An H100's time for a pass of XLA's that reads and writes `array`, and reads more like it."""
-    return 1.5 + (2 + sources) * math.prod(array.shape) * array.dtype.itemsize / 3e6
+    megabytes = (2 + sources) * math.prod(array.shape) * array.dtype.itemsize / 1e6
+    return 2.5 + megabytes / (5 if megabytes < _CACHED_MEGABYTES else 3)
