@@ -85,7 +85,9 @@ def _is_same_step(eqn: JaxprEqn, model: JaxprEqn) -> bool:
 @functools.cache
 def _templates(dtype: np.dtype) -> list[tuple[str, Any, Graph]]:
     structs = [jax.ShapeDtypeStruct(shape, dtype) for shape in [(2,), (), ()]]
-    traced = [(name, jax.make_jaxpr(function)(*structs)) for name, function in _SPELLINGS]
+    # Under the caller's mesh, a `where` would first move these onto it.
+    with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())), jax.disable_jit(False):
+        traced = [(name, jax.make_jaxpr(function)(*structs)) for name, function in _SPELLINGS]
     return [(name, jaxpr, Graph(jaxpr)) for name, jaxpr in traced]
 
 

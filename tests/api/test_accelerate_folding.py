@@ -14,6 +14,7 @@ from jax import lax
 
 import jax_ops
 from jax_ops._core import plans
+from jax_ops._drop_in import templates
 from tests.api.test_accelerate_modules import imported
 from tests.support import BF16, EXAMPLES, F32, normal, value_and_gradients
 
@@ -265,3 +266,11 @@ def test_an_ensemble_of_units_that_share_their_input(kind):
     )
     for pair in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
         np.testing.assert_allclose(*pair, rtol=1e-4, atol=1e-4)
+
+
+def test_a_first_call_under_a_mesh_folds_as_much():
+    function, parts = MODELS["encodec"]
+    templates._templates.cache_clear()
+    with jax.set_mesh(jax.make_mesh((1,), ("batch",))):
+        assert "input activation" in folded(function, *jax.device_put((X, W, B), jax.P()))[1]
+    assert folded(function, X, W, B) == parts
