@@ -77,7 +77,7 @@ def conv1d(
     split=None,
     beta=True,
     transposed=False,
-    skip=False,
+    skip=None,
     implementation="cuda",
     plan=None,
     wanted=None,
@@ -86,7 +86,7 @@ def conv1d(
 ):
     """x has `spare` channels more than the convolution's input needs. Depthwise by default.
 
-    With `skip`, the x that the layer hands on is a result too.
+    `skip` is a slice of the channels of x that the layer returns too.
     """
     outs, groups = outs or channels, groups or channels
     exact = (
@@ -143,8 +143,9 @@ def conv1d(
         if isinstance(value, slice):
             gradients["x"][:, value] += gradients[name]
 
-    dskip = draw(10, x.shape, dtype) if skip else None
-    gradients["x"] += wide(dskip) if skip else 0
+    dskip = skip and draw(10, x[:, skip].shape, dtype)
+    if skip:
+        gradients["x"][:, skip] += wide(dskip)
 
     turn = lambda a: a.swapaxes(1, 2) if data_format == "NLC" and a.ndim == 3 else a
 
@@ -164,7 +165,7 @@ def conv1d(
             implementation=implementation,
             **{name: value for name, value in named.items() if value is not None},
             **options,
-            **({"return_input": True} if skip else {}),
+            **({"return_input": skip} if skip else {}),
         )
         ys, handed = ys if skip else (ys, None)
         assert split is None or [turn(part).shape[1] for part in ys] == list(split)
@@ -174,7 +175,7 @@ def conv1d(
     with allowing(dtype), forcing_if_named(plan):
         (actual, handed), (found,) = value_and_gradients(function, [chosen], (dy, dskip))
     if skip:
-        assert_exact(handed, x, dtype)
+        assert_exact(handed, x[:, skip], dtype)
     # u and its cotangent are rounded, and so is whatever passes between a kernel and plain JAX.
     is_dense = groups != channels or outs > channels == 1
     error = 2 * max(float(jnp.finfo(dtype).eps), 2.0**-10 * (is_dense and dtype.itemsize < 8))

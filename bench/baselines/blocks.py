@@ -112,9 +112,11 @@ def _mamba2() -> Block:
         silu, (gate, mixed) = ops.activations["silu"], ops.split(x, [5120, 5376], 2)
         return silu(gate), *ops.split(silu(_causal(ops, mixed, weight, bias)), sizes, 2)
 
-    def direct(x: jax.Array, *filters: jax.Array) -> Any:
+    def direct(x: jax.Array, weight: jax.Array, bias: jax.Array) -> Any:
         keywords: Any = {"input_slice": slice(5120, None), "activation": "silu", "split": sizes}
-        return jax.nn.silu(x[..., :5120]), *_fused_causal(x, *filters, **keywords)
+        layer: Any = {"padding": "causal", "groups": 5376, "data_format": "NLC"}
+        parts, gate = jax_ops.conv1d(x, weight, bias, return_input=slice(5120), **layer, **keywords)
+        return jax.nn.silu(gate), *parts
 
     shapes: list[Sequence[int]] = [[4, 4096, 10496], (5376, 1, 4), (5376,)]
     return Block(written, direct, shapes, 564, 800, is_depthwise=True)

@@ -8,9 +8,11 @@ from jax.typing import ArrayLike
 
 from jax_ops._conv import arguments as checks
 from jax_ops._conv import keywords
+from jax_ops._conv.carve import carved, free_channels
 from jax_ops._conv.geometry import Geometry
 from jax_ops._conv.layer import Layer
 from jax_ops._conv.mesh import convolve
+from jax_ops._conv.neighbours import Neighbours, Span
 from jax_ops._conv.precision import precision_of
 from jax_ops._conv.stream import convolve_chunk
 from jax_ops._core import arguments
@@ -38,6 +40,25 @@ def _check_stream(layer: Layer, reach: int, length: int, return_state: bool) -> 
             f"conv1d: x has {length} positions, but a chunk that returns a state needs a multiple "
             f"of stride={stride}. Keep the rest for the next chunk."
         )
+
+
+def _with_input(
+    layer: Layer,
+    x: jax.Array,
+    weight: jax.Array,
+    bias: Any,
+    neighbours: Neighbours,
+    part: Span,
+    axis: int,
+) -> tuple[Any, jax.Array]:
+    """y, and that part of x."""
+    if part == Span() and not neighbours.input_slice:
+        return convolve(layer, x, weight, bias, neighbours.replace(hands_on=True))
+    channels, free = part.within(x.shape[axis]), free_channels(neighbours, jax.typeof(x), axis)
+    if not channels or not free.issuperset(channels):
+        return convolve(layer, x, weight, bias, neighbours)[0], part.of(x, axis)
+    x, sibling, *_ = carved(x, axis, free, [channels])
+    return convolve(layer, x, weight, bias, neighbours.replace(leaves_gaps=True))[0], sibling
 
 
 @overload
@@ -97,7 +118,7 @@ def conv1d(  # type: ignore[misc]
     split: int | Sequence[int] | None = None,
     initial_state: ArrayLike | None = None,
     return_state: bool = False,
-    return_input: bool = False,
+    return_input: bool | slice = False,
     precision: jax.lax.PrecisionLike = None,
     implementation: str | None = "auto",
 ) -> Any:
@@ -126,8 +147,8 @@ def conv1d(  # type: ignore[misc]
       initial_state: the values of `u` before this chunk, in `x`'s layout and type. They stand in
         for the padding, which must be on the left alone.
       return_state: if true, the result is `(y, state)`, and `L` must be a multiple of `stride`.
-      return_input: if true, `x` is one more result, the last. Use that one for a path around
-        the layer, and the backward kernel adds the path's gradient.
+      return_input: true for `x`, or a slice for some of its channels, as the last result.
+        Use that one beside the layer, and its gradient needs no pass to join the layer's.
       precision: as in `lax.conv_general_dilated`. Depthwise convolutions never round an operand.
       implementation: `"auto"`, `"cuda"` or `"xla"`.
 
@@ -169,13 +190,13 @@ def conv1d(  # type: ignore[misc]
     )
     neighbours = reader.output(gate, residual, split, out_channels, layer.out_length(length, width))
     return_state = arguments.flag("conv1d", "return_state", return_state)
-    return_input = arguments.flag("conv1d", "return_input", return_input)
+    returned = reader.returned(return_input)
     if initial_state is None and not return_state:
-        hands_on = return_input and neighbours.input_slice is None
-        y, handed = convolve(layer, x, weight, bias, neighbours.replace(hands_on=hands_on))
-        return (y, handed if hands_on else x) if return_input else y
+        if returned:
+            return _with_input(layer, x, weight, bias, neighbours, returned, reader.axis)
+        return convolve(layer, x, weight, bias, neighbours)[0]
     _check_stream(layer, (width - 1) * dilation, length, return_state)
     state = reader.state(initial_state, group_channels * groups, low, "padding")
     y, state = convolve_chunk(layer, low, return_state, x, weight, bias, neighbours, state)
-    others = [state] * return_state + [x] * return_input
+    others = [state] * return_state + ([returned.of(x, reader.axis)] if returned else [])
     return (y, *others) if others else y

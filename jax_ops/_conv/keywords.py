@@ -43,6 +43,12 @@ class Reader:
             )
         return {"padding_mode": mode, "added": added}
 
+    def returned(self, value: Any) -> Span | None:
+        """The part of x that `return_input` asks for."""
+        if isinstance(value, slice):
+            return self._span(self._channels("return_input", value))
+        return Span() if arguments.flag(self.function, "return_input", value) else None
+
     def _signal_shape(self, channels: int, length: int) -> tuple[int, ...]:
         inner = (length, channels) if self.data_format == "NLC" else (channels, length)
         return (*self.x.shape[:-2], *inner)

@@ -79,7 +79,7 @@ def test_any_combination(data):
         gate=signal(outs, stride == 1),
         residual=signal(outs, stride == 1),
         split=pick(None, None, (1, outs - 1), (1, 0, 1, 1, outs - 3)),
-        skip=pick(False, True),
+        skip=pick(None, slice(None), slice(None), channels_of_x(pick(0, 1, 3))),
         wanted=pick(None, None, ["x"], ["w"], ["x", "gate", "alpha"]),
         implementation=pick("cuda", "cuda", "cuda", "xla"),
     )
@@ -150,6 +150,27 @@ def test_a_narrow_layer_takes_in_the_derivative_of_its_activation(dtype):
     assert "fuses the derivative of activation" in table and "XLA" not in table
 
 
+@pytest.mark.parametrize("implementation", ["cuda", "xla"])
+@pytest.mark.parametrize("data_format", ["NCL", "NLC"])
+@pytest.mark.parametrize("groups", [1, 8])
+@pytest.mark.parametrize("skip", [slice(4), slice(1, 3), slice(2, 6), slice(13, 16)], ids=str)
+def test_a_slice_beside_the_one_that_is_convolved(skip, groups, data_format, implementation):
+    options = dict(data_format=data_format, implementation=implementation, padding=(2, 0))
+    fused.conv1d(
+        2, 8, 16, 3, groups=groups, spare=8, input_slice=slice(4, 12), skip=skip, **options
+    )
+
+
+def test_the_gradient_of_such_a_slice_is_written_into_dx():
+    options = dict(input_slice=slice(64, None), return_input=slice(64), data_format="NLC")
+    layer = lambda x: jax_ops.conv1d(
+        x, np.ones((64, 1, 4), BF16), groups=64, padding="causal", **options
+    )
+    step = lambda x: jax.vjp(layer, x)[1](layer(x))
+    text = str(jax.make_jaxpr(step)(np.zeros((2, 256, 128), BF16)))
+    assert "dynamic_update_slice" in text and "add_any" not in text and " pad[" not in text
+
+
 @pytest.mark.parametrize("batch", [(), (2,)])
 def test_the_input_is_the_last_result(batch):
     x, w = integers(0, (*batch, 4, 9)), integers(1, (4, 4, 3))
@@ -217,6 +238,7 @@ X, W = np.zeros((2, 4, 9), F32), np.zeros((4, 1, 1), F32)
         (dict(gate=X.astype(F16)), TypeError, "gate has type float16, but must have x's"),
         (dict(residual=slice(2)), ValueError, r"residual has shape \(2, 2, 9\)"),
         (dict(split=[1, 2]), ValueError, r"split=\[1, 2\] adds up to 3"),
+        (dict(return_input=slice(9)), ValueError, "return_input is .* within the 4 channels"),
         (dict(return_input="yes"), TypeError, "return_input must be"),
         (dict(activation="glu"), ValueError, "activation must be None"),
     ],

@@ -246,10 +246,14 @@ PINNED = {
 }
 # The longer forms, with the slots and attributes of the neighbours.
 ACTIVATED = " input_activation:i input_slope:f"
-SLICED = CONVOLUTION + ACTIVATED + " slices:i[] channels:i"
+SLICES, PLACED = " slices:i[] channels:i", " gradient_slices:i[]"
+SLICED = CONVOLUTION + ACTIVATED + SLICES
 GROWN = {
-    "jax_ops_depthwise_v1": [(10, 5, SLICED), (13, 5, CONVOLUTION)],
-    "jax_ops_depthwise_backward_v1": [(14, 9, SLICED + " gradient_slices:i[]")],
+    "jax_ops_depthwise_v1": [(10, 5, SLICED), (10, 5, CONVOLUTION + SLICES), (13, 5, CONVOLUTION)],
+    "jax_ops_depthwise_backward_v1": [
+        (14, 9, SLICED + PLACED),
+        (14, 9, CONVOLUTION + SLICES + PLACED + " leaves_gaps:i"),
+    ],
     "jax_ops_dense_v1": [(3, 3, DENSE + ACTIVATED), (5, 3, DENSE), (5, 3, DENSE + ACTIVATED)],
     "jax_ops_dense_input_gradient_v1": [(5, 2, DENSE), (5, 2, DENSE + ACTIVATED)],
     "jax_ops_dense_backward_v1": [(5, 4, DENSE), (5, 4, DENSE + ACTIVATED)],

@@ -137,6 +137,11 @@ def _skipped(x, w, **kw):
     return jax_ops.conv_transpose1d(y, w, padding_mode="replicate", residual=x, **options)
 
 
+def _sibling(x, w, **kw):
+    options = dict(groups=4, padding="causal", data_format="NLC", **kw)
+    return jax_ops.conv1d(x, w, input_slice=slice(4, 8), return_input=slice(3), **options)
+
+
 def _snake(x, w, alpha, state, **kw):
     options = dict(stride=2, padding="causal", initial_state=state, return_state=True)
     snake = ("snake", alpha, 2 + jnp.tanh(alpha))
@@ -181,6 +186,7 @@ OPERATORS = [
     Operator("gated", _gated, ((8, 5, 12), (4, 3), (4,), (8, 5, 4), (8, 2, 4)), "b.. .. . b.. b.."),
     Operator("unit", _unit, ((8, 4, 5), (4, 2, 3)), "b.. ..."),
     Operator("skipped", _skipped, ((8, 4, 5), (4, 2, 3)), "b.. ..."),
+    Operator("sibling", _sibling, ((8, 5, 8), (4, 1, 3)), "b.. ..."),
     Operator("snake", _snake, ((8, 3, 4), (2, 3, 3), (3,), (8, 3, 2)), "b.. ... . b.."),
     Operator("dense", _dense, ((8, 4, 7), (8, 2, 3), (8,)), "b.. ... ."),
     Operator("dense-transposed", _transposed(1), ((8, 4, 3), (4, 2, 3), (2,)), "b.. ... ."),
