@@ -127,11 +127,11 @@ def _median(samples: Sequence[Sample | Exception]) -> Sample | Exception:
     return next(failures, None) or Sample(statistics.median(times))
 
 
-def wall_clock(thunks: Sequence[Thunk]) -> list[Sample | Exception]:
+def wall_clock(thunks: Sequence[Thunk], repeats: int = REPEATS) -> list[Sample | Exception]:
     """The thunks take turns, in both orders, since a GPU slows as it warms up."""
     turns = [
         one_by_one(functools.partial(wall_time, repeats=1), thunks[::step])[::step]
-        for step in itertools.islice(itertools.cycle((1, -1)), REPEATS)
+        for step in itertools.islice(itertools.cycle((1, -1)), repeats)
     ]
     return [_median(own) for own in zip(*turns, strict=True)]
 

@@ -24,6 +24,7 @@ OPTIONS = {**runner.TUNED, "xla_gpu_enable_triton_gemm": False}
 _OWN_PROJECTION = ", own projection"
 # "ours" is the usual spelling under `accelerate`, and this swaps the convolutions alone.
 _UNFUSED = "ours, unfused calls"
+_REPEATS = 40  # the host makes a step vary
 _GRADIENT_TOLERANCE = 0.1  # of the gradient's norm; bf16 rounding differs with the spelling
 
 
@@ -139,9 +140,8 @@ def _prepare(model: _Model, rivals: bool, row: Row) -> Prepared:
 
 def trials(small: bool, rivals: bool) -> list[Trial]:
     footprint = 0 if small else 6 << 30
+    clock = functools.partial(timing.wall_clock, repeats=timing.REPEATS if small else _REPEATS)
     return [
-        Trial(
-            "models", name, functools.partial(_prepare, model, rivals), footprint, timing.wall_clock
-        )
+        Trial("models", name, functools.partial(_prepare, model, rivals), footprint, clock)
         for name, model in _models(small).items()
     ]
