@@ -90,8 +90,8 @@ struct Reader {
     int64_t filled = 0;
     for (int i = 0; i < 4; ++i)
       filled += (firsts[i] >= 0) * (i < 2 ? conv.channels : conv.out_channels);
-    require(filled == channels_of("dx", dx) || call.has("leaves_gaps"),
-            "the slices do not fill dx");
+    const bool leaves_gaps = call.has("leaves_gaps") && call.flag("leaves_gaps");
+    require(filled == channels_of("dx", dx) || leaves_gaps, "the slices do not fill dx");
     require((arrays.input_gate.data || !arrays.dinput_gate.data) &&
                 (arrays.gate.data || !arrays.dgate.data) &&
                 (arrays.alpha.data || !added[2].elements()) &&
