@@ -170,10 +170,8 @@ class FusedDense(Kernel):
         if dy is None:
             return [skip, None, None, None]
         skip, dresidual = (dy, None) if self.adds_x and skip is None else (skip, dy)
-        wants_both, kernel = (
-            wanted[0] and wanted[1],
-            self.activated(Backward(*base.shared, wanted[2])),
-        )
+        wants_both = wanted[0] and wanted[1]
+        kernel = self.activated(Backward(*base.shared, wanted[2]))
         if wants_both and before is not None and self.pulls_back(x, weight, dy, skip):
             kernel = dataclasses.replace(kernel, activation=base.activation)
             return [*run(kernel, x, weight, dy, skip, before), dresidual]

@@ -70,9 +70,9 @@ class Activation(NamedTuple):
 
     def rounded(self, x: jax.Array) -> jax.Array:
         """Of x's type."""
-        return (
-            self.apply(x.astype(accumulator(x.dtype)), x.dtype).astype(x.dtype) if self.name else x
-        )
+        if not self.name:
+            return x
+        return self.apply(x.astype(accumulator(x.dtype)), x.dtype).astype(x.dtype)
 
     def pull_back(self, x: jax.Array, dy: jax.Array) -> jax.Array:
         """Unrounded."""

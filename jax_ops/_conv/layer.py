@@ -176,8 +176,10 @@ def on_device(
         base = DenseTranspose(geometry, layer.groups, layer.precision, length)
         late = layer.activation
     fused, activation = [], neighbours.input_activation or Activation()
-    can_fuse = is_dense and chosen != "xla" and dtype == x.dtype
-    if can_fuse := can_fuse and _is_estimable(base, x, weight, length):
+    can_fuse = (
+        is_dense and chosen != "xla" and dtype == x.dtype and _is_estimable(base, x, weight, length)
+    )
+    if can_fuse:
         # The padding arrives as zeros, and must stay so.
         fused += ["input_activation"] * (
             activation.name not in ("sigmoid", "glu", "snake") and neighbours.input_gate is None

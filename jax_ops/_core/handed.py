@@ -18,10 +18,9 @@ _handed_p = Primitive("jax_ops_handed")
 
 def handed_on(results: Arrays, operands: Arrays) -> Arrays:
     x, *others = operands
-    others = present(others)
-    return [
-        _handed_p.bind(x, *others) if others and y is x and x is not None else y for y in results
-    ]
+    if x is None or not present(others):
+        return list(results)
+    return [_handed_p.bind(x, *present(others)) if y is x else y for y in results]
 
 
 def _first(x: Any, *others: Any) -> Any:

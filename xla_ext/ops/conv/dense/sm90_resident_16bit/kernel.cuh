@@ -59,7 +59,6 @@ struct Kernel {
   }
 
   // They come late, once the tile before the last has left. A prefetch costs more than the wait.
-  // slower.
   JAX_OPS_DEVICE void fetch_sources(int turn, Team team) const {
     device::Mbarrier& own = mbarrier(plan, kSources, turn & 1);
     JAX_OPS_ROLLED
